@@ -1,0 +1,155 @@
+"""Brings the node's GPUs, and what the kubelet is offered, to what the cluster wants."""
+
+import asyncio
+from collections.abc import Callable, Collection, Mapping
+
+from agent.assignments import Target, Wish
+from agent.engines.interface import Engine, Holder, Serving, pool_tag
+from agent.hardware.interface import Gpu, GpuHardware, Partition, Survey
+from agent.obstacle import Obstacle
+from gpuplane.api.node_state import GpuReport, MigModeRecord, Offer, Problem, Report
+from gpuplane.api.pool import Backend
+
+# Only while something is wrong does the agent poll: soon for a Pod to end, less often for a repair.
+DRAIN_POLL_SECONDS = 2.0
+REPAIR_POLL_SECONDS = 15.0
+
+_DRAINING = "Draining"
+
+
+class Configurator:
+    """One GPU's trouble stays its own: it is recorded as an obstacle, and the pass goes on."""
+
+    def __init__(
+        self,
+        hardware: GpuHardware,
+        engines: Mapping[Backend, Engine],
+        original_modes: Collection[MigModeRecord],
+    ) -> None:
+        self._hardware = hardware
+        self._engines = engines
+        self._original_modes = {record.uuid: record.enabled for record in original_modes}
+        self._survey = Survey()
+        self._wishes: dict[str, Wish] = {}
+        self._served: dict[str, tuple[Backend, Serving]] = {}
+        self._obstacles: dict[str, Problem] = {}
+        # Served GPUs that have been out of order, and so may have lost their instances.
+        self._shaken: set[str] = set()
+        self._holders: list[Holder] | None = None
+        self._mid_pass = False
+
+    async def reconcile(
+        self, wish_for: Callable[[Gpu], Wish], recorded: Collection[MigModeRecord]
+    ) -> float | None:
+        """One pass. `recorded` is what the API server holds. Returns the seconds until another is due."""
+        self._mid_pass = True
+        survey = self._survey = await asyncio.to_thread(self._hardware.survey)
+        self._wishes = {gpu.hardware.uuid: wish_for(gpu) for gpu in survey.gpus}
+        usable = {gpu.hardware.uuid: gpu for gpu in survey.gpus if not gpu.fault}
+        # Withdraw first. Only then is the list of a GPU's holders sure not to grow.
+        self._review_served(usable)
+        await self._offer()
+
+        self._holders = None
+        obstacles = {}
+        for uuid, gpu in usable.items():
+            try:
+                await self._configure(gpu, self._wishes[uuid], recorded)
+            except Obstacle as obstacle:
+                obstacles[uuid] = obstacle.problem
+        self._obstacles = obstacles
+        self._review_served(usable)
+        await self._offer()
+        self._mid_pass = False
+
+        if any(problem.reason == _DRAINING for problem in obstacles.values()):
+            return DRAIN_POLL_SECONDS
+        broken = survey.driver_problem or survey.toolkit_problem or survey.unreadable
+        return REPAIR_POLL_SECONDS if broken or obstacles or len(usable) < len(survey.gpus) else None
+
+    def report(self) -> Report:
+        survey = self._survey
+        return Report(
+            boot_id=survey.boot_id,
+            driver_version=survey.driver_version,
+            driver_problem=survey.driver_problem,
+            toolkit_problem=survey.toolkit_problem,
+            unreadable=survey.unreadable,
+            gpus=tuple(
+                GpuReport(gpu.hardware, gpu.fault, self._outcome(gpu.hardware.uuid)) for gpu in survey.gpus
+            ),
+            original_mig_modes=tuple(
+                MigModeRecord(*record) for record in sorted(self._original_modes.items())
+            ),
+        )
+
+    def in_transition(self) -> bool:
+        """Whether an answer from NVML, the API server or the kubelet is about to change the report."""
+        return (
+            self._mid_pass
+            or any(wish.loading for wish in self._wishes.values())
+            or not all(
+                self._engines[backend].has_offered(serving) for backend, serving in self._served.values()
+            )
+        )
+
+    def _outcome(self, uuid: str) -> Offer | None:
+        target = self._wishes[uuid].target
+        if target and uuid in self._obstacles:
+            return Offer(target.pool_uid, self._obstacles[uuid])
+        backend, serving = self._served.get(uuid, (None, None))
+        return (
+            Offer(serving.pool_uid)
+            if backend and serving and self._engines[backend].has_offered(serving)
+            else None
+        )
+
+    def _review_served(self, usable: Mapping[str, Gpu]) -> None:
+        for uuid, (backend, serving) in list(self._served.items()):
+            target = self._wishes.get(uuid, Wish()).target
+            if target is None or target.pool_uid != serving.pool_uid:
+                del self._served[uuid]
+                self._shaken.discard(uuid)
+                continue
+            if uuid not in usable:
+                self._shaken.add(uuid)
+            healthy = not (uuid in self._shaken or target.cordoned or self._survey.toolkit_problem)
+            self._served[uuid] = backend, serving._replace(healthy=healthy)
+
+    async def _offer(self) -> None:
+        for backend, engine in self._engines.items():
+            await engine.offer([serving for _, (b, serving) in sorted(self._served.items()) if b is backend])
+
+    async def _configure(self, gpu: Gpu, wish: Wish, recorded: Collection[MigModeRecord]) -> None:
+        uuid = gpu.hardware.uuid
+        if wish.target:
+            if (uuid not in self._served or uuid in self._shaken) and not self._survey.toolkit_problem:
+                await self._serve(gpu, wish.target, recorded)
+        elif wish.released and uuid in self._original_modes:
+            await self._require_free(uuid, unless_under=None)
+            await asyncio.to_thread(self._hardware.restore, uuid, mig_enabled=self._original_modes[uuid])
+            del self._original_modes[uuid]
+
+    async def _serve(self, gpu: Gpu, target: Target, recorded: Collection[MigModeRecord]) -> None:
+        uuid, resource, backend = gpu.hardware.uuid, target.layout.resource, target.layout.backend
+        if backend not in self._engines:
+            raise Obstacle("BackendUnavailable", f"this agent has no {backend} engine; use another pool")
+        await self._require_free(uuid, unless_under=pool_tag(target.pool_uid))
+        partitions: tuple[Partition, ...] = (Partition(uuid),)
+        if resource.mig_profile or gpu.mig_enabled or uuid in self._original_modes:
+            # The mode to give back is stored before it is changed, so that no crash can lose it.
+            if MigModeRecord(uuid, self._original_modes.setdefault(uuid, gpu.mig_enabled)) not in recorded:
+                return
+            partitions = await asyncio.to_thread(self._hardware.partition, uuid, resource.mig_profile)
+        serving = Serving(uuid, target.pool_uid, target.resource_name, partitions, resource.slices_per_unit)
+        self._served[uuid] = backend, serving
+        self._shaken.discard(uuid)
+
+    async def _require_free(self, uuid: str, *, unless_under: str | None) -> None:
+        """The kubelet books each resource apart, so it is for us to keep two pools off one GPU."""
+        if self._holders is None:
+            self._holders = [holder for engine in self._engines.values() for holder in await engine.holders()]
+        others = sorted({h.name for h in self._holders if h.gpu_uuid == uuid and h.pool_tag != unless_under})
+        if others:
+            listed = ", ".join(others[:3]) + (" and others" if others[3:] else "")
+            raise Obstacle(_DRAINING, f"still held under its last pool by {listed}; it joins once that ends")

@@ -1,0 +1,1 @@
+"""Ways to hand GPUs to the kubelet, one for each pool backend."""

@@ -1,0 +1,47 @@
+"""What the agent asks of a backend's engine."""
+
+import hashlib
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple, Protocol
+
+from agent.hardware.interface import Partition
+
+
+class Serving(NamedTuple):
+    """One GPU, ready to be offered under one pool."""
+
+    gpu_uuid: str
+    pool_uid: str
+    resource_name: str
+    partitions: tuple[Partition, ...]
+    slices: int
+    healthy: bool = True
+
+
+class Holder(NamedTuple):
+    """Something that has part of a GPU, and the pool under which it got it."""
+
+    gpu_uuid: str
+    pool_tag: str
+    name: str
+
+
+@lru_cache(maxsize=64)
+def pool_tag(pool_uid: str) -> str:
+    """Short enough for a device id. A pool's slicing is immutable, so the tag stands for that as well."""
+    return hashlib.sha256(pool_uid.encode()).hexdigest()[:8]
+
+
+class Engine(Protocol):
+    async def offer(self, servings: Sequence[Serving]) -> None:
+        """Offer exactly these. From the moment it returns, no other GPU can be allocated."""
+
+    def has_offered(self, serving: Serving) -> bool:
+        """Whether the kubelet has been told of it."""
+
+    async def holders(self) -> list[Holder]:
+        """Who has a GPU now, or is about to. Raises `Obstacle` if that cannot be known."""
+
+    async def close(self) -> None:
+        """Stop serving without withdrawing anything, so that a restart disturbs no Pod."""

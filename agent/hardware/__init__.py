@@ -1,0 +1,1 @@
+"""The node's GPUs, behind one narrow interface."""

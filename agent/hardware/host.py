@@ -1,0 +1,54 @@
+"""The few facts that come from the node's files rather than from NVML."""
+
+import os
+from pathlib import Path
+from typing import Protocol
+
+from gpuplane.api.node_state import Problem
+
+BOOT_ID = "/proc/sys/kernel/random/boot_id"
+PCI_CLASS = "/sys/bus/pci/devices/{address}/class"
+# Where distribution packages, manual installs and the GPU Operator put the container toolkit.
+TOOLKIT_PATHS = (
+    "/usr/bin/nvidia-container-runtime",
+    "/usr/local/bin/nvidia-container-runtime",
+    "/usr/local/nvidia/toolkit/nvidia-container-runtime",
+    "/run/nvidia/validations/toolkit-ready",
+)
+
+
+class HostFiles(Protocol):
+    def read(self, path: str) -> str:
+        """The text without surrounding space, or "" if it cannot be read."""
+
+    def exists(self, path: str) -> bool: ...
+
+
+class MountedHost:
+    """The node's file system, as mounted at `root`."""
+
+    def __init__(self, root: Path = Path("/")) -> None:
+        self._root = root
+
+    def read(self, path: str) -> str:
+        try:
+            return (self._root / path.lstrip("/")).read_text(errors="replace").strip()
+        except OSError:
+            return ""
+
+    def exists(self, path: str) -> bool:
+        # An absolute link would be followed inside our container, so the link itself counts.
+        return os.path.lexists(self._root / path.lstrip("/"))
+
+
+def pci_class(host: HostFiles, address: str) -> str:
+    return host.read(PCI_CLASS.format(address=address)).removeprefix("0x")[:4]
+
+
+def toolkit_problem(host: HostFiles) -> Problem | None:
+    if any(map(host.exists, TOOLKIT_PATHS)):
+        return None
+    return Problem(
+        "ToolkitMissing",
+        f"install NVIDIA's container toolkit; the node has none of {', '.join(TOOLKIT_PATHS)}",
+    )

@@ -1,0 +1,45 @@
+"""All that the rest of the agent knows about hardware. Every method blocks."""
+
+from typing import NamedTuple, Protocol
+
+from gpuplane.api.device import Hardware
+from gpuplane.api.node_state import Problem
+
+
+class Gpu(NamedTuple):
+    hardware: Hardware
+    mig_enabled: bool = False
+    fault: Problem | None = None
+
+
+class Survey(NamedTuple):
+    boot_id: str = ""
+    driver_version: str = ""
+    driver_problem: Problem | None = None
+    toolkit_problem: Problem | None = None
+    unreadable: int = 0
+    gpus: tuple[Gpu, ...] = ()
+
+
+class Partition(NamedTuple):
+    """What one container can be given: a whole card, or a MIG instance."""
+
+    uuid: str
+    # A MIG instance's first memory slice. Unlike its UUID, this is the same each time it is made.
+    start: int | None = None
+
+
+class GpuHardware(Protocol):
+    def survey(self) -> Survey:
+        """Find and validate the GPUs. Changes nothing, and reports failures instead of raising them."""
+
+    def partition(self, uuid: str, mig_profile: str) -> tuple[Partition, ...]:
+        """Fill a GPU with instances of a profile or, given none, make it one whole card.
+
+        Works from what the hardware shows, and applies only the difference. Raises `Obstacle`.
+        """
+
+    def restore(self, uuid: str, *, mig_enabled: bool) -> None:
+        """Remove a GPU's instances, and set its MIG mode. Raises `Obstacle`."""
+
+    def close(self) -> None: ...

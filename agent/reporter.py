@@ -1,0 +1,101 @@
+"""Keeps the node's GPUNodeState in being, with the agent's latest report in it."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from agent.configurator import Configurator
+from agent.debounce import Debouncer
+from gpuplane.api.core import NODE
+from gpuplane.api.meta import Object
+from gpuplane.api.model import Model
+from gpuplane.api.node_state import GPU_NODE_STATE, MigModeRecord, Report
+from gpuplane.kube.client import Client, Scope
+from gpuplane.kube.errors import ApiError
+from gpuplane.kube.informer import Informer
+from gpuplane.kube.pacing import backoff
+from gpuplane.tasks import TaskScope
+
+log = logging.getLogger(__name__)
+
+# How long a report is held for a passing state to pass. Were it sent, a restart of the agent would
+# take every GPU out of Assigned and back.
+HOLD_SECONDS = 10.0
+
+
+class _Status(Model, frozen=True):
+    report: Report | None = None
+
+
+class _State(Object, frozen=True):
+    status: _Status = _Status()
+
+
+_STATE = GPU_NODE_STATE.view(_State)
+_NODE = NODE.view(Object)
+
+
+class Reporter:
+    def __init__(
+        self, client: Client, node: str, *, scope: TaskScope, on_recorded: Callable[[], None]
+    ) -> None:
+        self._client = client
+        self._node = node
+        self._on_recorded = on_recorded
+        self._due = Debouncer(quiet=0.05, at_most=0.5)
+        self.poke = self._due.poke
+        self._state = Informer(client, _STATE, Scope(fields=f"metadata.name={node}"), from_server_cache=True)
+        self._state.on_change(self._on_state)
+        self._sent: Report | None = None
+        scope.spawn(self._state.run())
+
+    async def wait_synced(self) -> None:
+        await self._state.wait_synced()
+
+    def recorded_modes(self) -> tuple[MigModeRecord, ...]:
+        return _modes(self._state.get(self._node))
+
+    async def run(self, source: Configurator) -> None:
+        loop = asyncio.get_running_loop()
+        failures = 0
+        again_in = hold_until = None
+        while True:
+            await self._due.wait(again_in)
+            if source.in_transition():
+                hold_until = hold_until or loop.time() + HOLD_SECONDS
+                if (again_in := hold_until - loop.time()) > 0.001:
+                    continue
+            else:
+                hold_until = None
+            try:
+                await self._publish(source.report())
+                failures, again_in = 0, None
+            except ApiError as error:
+                log.warning("reporting on %s: %s", self._node, error)
+                failures += 1
+                again_in = self._client.clock.jitter(backoff(failures, first=0.25, most=10))
+
+    async def _publish(self, report: Report) -> None:
+        self._sent = report
+        state = self._state.get(self._node)
+        if state is None:
+            node = await self._client.get(_NODE, self._node)
+            manifest = _STATE.manifest(
+                self._node,
+                metadata={"ownerReferences": [_NODE.reference(node.metadata)]},
+                spec={"nodeName": self._node},
+            )
+            state = self._state.remember(await self._client.create(_STATE, manifest))
+        if state.status.report != report:
+            patch = {"status": {"report": report}}
+            self._state.remember(await self._client.patch(_STATE, self._node, patch, subresource="status"))
+
+    def _on_state(self, old: _State | None, new: _State | None) -> None:
+        if _modes(old) != _modes(new):
+            self._on_recorded()
+        if self._sent and (new is None or new.status.report != self._sent):
+            self.poke()
+
+
+def _modes(state: _State | None) -> tuple[MigModeRecord, ...]:
+    return state.status.report.original_mig_modes if state and state.status.report else ()

@@ -1,0 +1,1 @@
+"""Measurements of speed, memory and writes. Not part of the package."""

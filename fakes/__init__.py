@@ -1,0 +1,1 @@
+"""Stand-ins for NVML, the kubelet, the scheduler and the API server."""

@@ -1,0 +1,237 @@
+"""Admission as the real server runs it: from the webhook configurations and policies that are stored."""
+
+import asyncio
+import base64
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import msgspec
+
+from fakes.apiserver.cel import CelError, Expression
+from fakes.apiserver.patches import apply_patch
+from fakes.apiserver.resources import Json, Resource
+from fakes.apiserver.table import decode, encode
+from gpuplane.api.selectors import LabelSelector
+from gpuplane.kube.errors import ApiError, api_error
+from gpuplane.kube.transport import JSON_PATCH
+
+# A webhook server: it takes a path and an AdmissionReview, and returns one.
+Service = Callable[[str, bytes], Awaitable[bytes]]
+
+_CODES = {"Forbidden": 403, "Unauthorized": 401, "Invalid": 422}
+
+
+class User(NamedTuple):
+    name: str
+    extra: Mapping[str, list[str]] | None = None
+
+
+class Attempt:
+    """One write, as admission sees it."""
+
+    def __init__(
+        self,
+        user: User,
+        operation: str,
+        resource: Resource,
+        subresource: str,
+        new: Json | None,
+        old: Json | None,
+        *,
+        dry_run: bool = False,
+    ) -> None:
+        self.user = user
+        self.operation = operation
+        self.resource = resource
+        self.subresource = subresource
+        self.new = new
+        self.old = old
+        self.dry_run = dry_run
+        self.metadata: Json = (new or old or {})["metadata"]
+
+    @cached_property
+    def request(self) -> Json:
+        resource = self.resource
+        version = {"group": resource.group, "version": resource.version}
+        fields = {
+            "kind": {**version, "kind": resource.kind},
+            "resource": {**version, "resource": resource.plural},
+            "subResource": self.subresource,
+            "name": self.metadata.get("name"),
+            "namespace": self.metadata.get("namespace"),
+            "operation": self.operation,
+            "userInfo": {
+                "username": self.user.name,
+                **({"extra": self.user.extra} if self.user.extra else {}),
+            },
+        }
+        return {"dryRun": self.dry_run, **{key: value for key, value in fields.items() if value}}
+
+    def variables(self) -> Json:
+        return {"object": self.new, "oldObject": self.old, "request": self.request}
+
+
+class _Gate:
+    """What a webhook and a policy have in common: which requests they see."""
+
+    def __init__(self, name: str, config: Json, scope: Json, rules: list[Json]) -> None:
+        self.name = name
+        self.config = config
+        self.fails_closed = config.get("failurePolicy", "Fail") == "Fail"
+        self._rules = rules
+        self._namespaces = msgspec.convert(scope.get("namespaceSelector", {}), LabelSelector)
+        self._objects = msgspec.convert(scope.get("objectSelector", {}), LabelSelector)
+        self._conditions = [Expression(c["expression"]) for c in config.get("matchConditions", ())]
+
+    def covers(self, resource: Resource, subresource: str, operation: str) -> bool:
+        plural = resource.plural
+        spellings = {f"{plural}/{subresource}", f"*/{subresource}"} if subresource else {plural, "*"}
+        spellings |= {f"{plural}/*", "*/*"}
+        return any(
+            not spellings.isdisjoint(rule["resources"])
+            and not {"*", resource.group}.isdisjoint(rule["apiGroups"])
+            and not {"*", operation}.isdisjoint(rule["operations"])
+            for rule in self._rules
+        )
+
+    def selects(self, attempt: Attempt, namespace_labels: Mapping[str, str] | None) -> bool:
+        if namespace_labels is not None and not self._namespaces.matches(namespace_labels):
+            return False
+        if not self._objects.empty and not any(
+            obj and self._objects.matches(obj["metadata"].get("labels", {}))
+            for obj in (attempt.new, attempt.old)
+        ):
+            return False
+        return all(condition.evaluate(attempt.variables()) for condition in self._conditions)
+
+
+class _Policy(_Gate):
+    def __init__(self, name: str, spec: Json) -> None:
+        super().__init__(name, spec, spec["matchConstraints"], spec["matchConstraints"]["resourceRules"])
+        self._validations = [
+            (Expression(v["expression"]), Expression(v["messageExpression"]), v.get("reason", "Invalid"))
+            for v in spec["validations"]
+        ]
+
+    def enforce(self, attempt: Attempt, namespace_labels: Mapping[str, str] | None) -> None:
+        try:
+            if self.selects(attempt, namespace_labels):
+                for expression, message, reason in self._validations:
+                    if expression.evaluate(attempt.variables()) is not True:
+                        raise self._denial(reason, message.evaluate(attempt.variables()))
+        except CelError as error:
+            if self.fails_closed:
+                raise self._denial("Invalid", str(error)) from error
+
+    def _denial(self, reason: str, message: str) -> ApiError:
+        return api_error(
+            _CODES[reason], reason, f"ValidatingAdmissionPolicy '{self.name}' denied request: {message}"
+        )
+
+
+class Chain(NamedTuple):
+    mutating: list[_Gate]
+    policies: list[_Policy]
+    validating: list[_Gate]
+
+
+class Admission:
+    def __init__(
+        self, *, stored: Callable[[str], Iterable[Json]], namespace_labels: Callable[[str], Mapping[str, str]]
+    ) -> None:
+        self.services: dict[tuple[str, str], Service] = {}
+        self._stored = stored
+        self._namespace_labels = namespace_labels
+        self._all: Chain | None = None
+        self._chains: dict[tuple[Resource, str, str], Chain] = {}
+        self._reviews = 0
+
+    def reload(self) -> None:
+        self._all = None
+        self._chains.clear()
+
+    async def mutate(self, attempt: Attempt) -> None:
+        """Patches `attempt.new`. A webhook that asks for it is called again if a later one changed the object."""
+        called: list[_Gate] = []
+        outdated: list[_Gate] = []
+        for webhook in self._chain(attempt).mutating:
+            if await self._mutate_by(webhook, attempt):
+                outdated = list(called)
+            if webhook.config.get("reinvocationPolicy") == "IfNeeded":
+                called.append(webhook)
+        for webhook in outdated:
+            await self._mutate_by(webhook, attempt)
+
+    async def validate(self, attempt: Attempt) -> None:
+        chain = self._chain(attempt)
+        for policy in chain.policies:
+            policy.enforce(attempt, self._labels(attempt))
+        for webhook in chain.validating:
+            await self._call(webhook, attempt)
+
+    async def _mutate_by(self, webhook: _Gate, attempt: Attempt) -> bool:
+        patch = (await self._call(webhook, attempt)).get("patch")
+        if patch and attempt.new:
+            attempt.new = apply_patch(attempt.new, base64.b64decode(patch), JSON_PATCH)
+        return bool(patch)
+
+    def _labels(self, attempt: Attempt) -> Mapping[str, str] | None:
+        return self._namespace_labels(attempt.metadata["namespace"]) if attempt.resource.namespaced else None
+
+    async def _call(self, webhook: _Gate, attempt: Attempt) -> Json:
+        try:
+            if not webhook.selects(attempt, self._labels(attempt)):
+                return {}
+            response = await self._exchange(webhook, attempt)
+        except Exception as error:  # Whatever goes wrong in a webhook, its caller sees a failed call.
+            if not webhook.fails_closed:
+                return {}
+            raise api_error(
+                500, "InternalError", f'failed calling webhook "{webhook.name}": {error!r}'
+            ) from error
+        if not response["allowed"]:
+            status = response.get("status", {})
+            message = f'admission webhook "{webhook.name}" denied the request: {status.get("message", "")}'
+            raise api_error(status.get("code", 400), status.get("reason", ""), message)
+        return response
+
+    async def _exchange(self, webhook: _Gate, attempt: Attempt) -> Json:
+        address = webhook.config["clientConfig"]["service"]
+        service = self.services.get((address["namespace"], address["name"]))
+        if service is None:
+            raise ConnectionError(f"no endpoints available for service {address['name']}")
+        self._reviews += 1
+        uid = str(self._reviews)
+        request = {"uid": uid, **attempt.request, "object": attempt.new, "oldObject": attempt.old}
+        review = encode({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "request": request})
+        async with asyncio.timeout(webhook.config.get("timeoutSeconds", 10)):
+            response: Json = decode(await service(address["path"], review))["response"]
+        if response["uid"] != uid:
+            raise ValueError("the response is for another request")
+        return response
+
+    def _chain(self, attempt: Attempt) -> Chain:
+        key = attempt.resource, attempt.subresource, attempt.operation
+        if key not in self._chains:
+            self._all = self._all or self._load()
+            gates: list[Any] = [[gate for gate in group if gate.covers(*key)] for group in self._all]
+            self._chains[key] = Chain(*gates)
+        return self._chains[key]
+
+    def _load(self) -> Chain:
+        def webhooks(plural: str) -> list[_Gate]:
+            return [
+                _Gate(w["name"], w, w, w["rules"])
+                for config in self._stored(plural)
+                for w in config["webhooks"]
+            ]
+
+        bindings = [binding["spec"] for binding in self._stored("validatingadmissionpolicybindings")]
+        bound = {spec["policyName"] for spec in bindings if "Deny" in spec["validationActions"]}
+        policies = {p["metadata"]["name"]: p["spec"] for p in self._stored("validatingadmissionpolicies")}
+        return Chain(
+            webhooks("mutatingwebhookconfigurations"),
+            [_Policy(name, spec) for name, spec in policies.items() if name in bound],
+            webhooks("validatingwebhookconfigurations"),
+        )

@@ -1,0 +1,57 @@
+"""CEL, evaluated by a library. This module only spares it work."""
+
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+import cel
+import msgspec
+
+# Field names that are read, nested. None stands for the whole value.
+Paths = dict[str, "Paths | None"]
+
+# A variable and the fields selected from it, up to any method call.
+_ACCESS = re.compile(r"\b(?:object|oldObject|request|self|oldSelf)\b(?:\.\w+\b(?!\s*\())*")
+
+
+class CelError(Exception):
+    pass
+
+
+class Expression:
+    """Handing a value to the library costs more than evaluating, so it gets only the fields that are read."""
+
+    def __init__(self, source: str) -> None:
+        self.source = source
+        self._program = cel.compile(source)
+        self._paths: Paths = {}
+        for access in _ACCESS.findall(source):
+            _note(self._paths, access.split("."))
+        self._execute = lru_cache(maxsize=256)(self._execute_uncached)
+
+    def reads(self, variable: str) -> bool:
+        return variable in self._paths
+
+    def evaluate(self, variables: Mapping[str, Any]) -> Any:
+        return self._execute(msgspec.json.encode(_narrow(variables, self._paths)))
+
+    def _execute_uncached(self, variables: bytes) -> Any:
+        try:
+            return self._program.execute(msgspec.json.decode(variables))
+        except Exception as error:  # The library raises several built-in types.
+            raise CelError(f"expression {self.source!r} resulted in error: {error!r}") from error
+
+
+def _note(paths: Paths, fields: list[str]) -> None:
+    first, *rest = fields
+    if not rest:
+        paths[first] = None
+    elif (below := paths.setdefault(first, {})) is not None:
+        _note(below, rest)
+
+
+def _narrow(value: Any, paths: Paths | None) -> Any:
+    if paths is None or not isinstance(value, dict):
+        return value
+    return {field: _narrow(value[field], below) for field, below in paths.items() if field in value}

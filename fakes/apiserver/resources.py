@@ -1,0 +1,63 @@
+"""The resources that the server serves: a few of Kubernetes' own, and one for each CRD created."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from fakes.apiserver.schema import Schema
+from gpuplane.api import core
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Resource:
+    api_version: str
+    kind: str
+    plural: str
+    namespaced: bool
+    has_status: bool = False
+    # Paths that field selectors may use, besides the name and namespace.
+    selectable: tuple[str, ...] = ()
+    # Only a custom resource has one.
+    schema: Schema | None = None
+
+    @property
+    def group(self) -> str:
+        return self.api_version.rpartition("/")[0]
+
+    @property
+    def version(self) -> str:
+        return self.api_version.rpartition("/")[2]
+
+    def __str__(self) -> str:
+        return f"{self.plural}.{self.group}" if self.group else self.plural
+
+
+def built_in() -> list[Resource]:
+    kinds = [core.NAMESPACE, core.NODE, core.POD, core.EVENT, core.LEASE, *core.INSTALL_KINDS.values()]
+    selectable = {"pods": ("spec.nodeName", "status.phase"), "events": ("reason", "involvedObject.name")}
+    return [
+        Resource(
+            kind.api_version,
+            kind.name,
+            kind.plural,
+            kind.namespaced,
+            has_status=kind.plural in ("nodes", "pods"),
+            selectable=selectable.get(kind.plural, ()),
+        )
+        for kind in kinds
+    ]
+
+
+def from_definition(crd: Json) -> Resource:
+    spec = crd["spec"]
+    [version] = spec["versions"]
+    return Resource(
+        f"{spec['group']}/{version['name']}",
+        spec["names"]["kind"],
+        spec["names"]["plural"],
+        namespaced=spec["scope"] == "Namespaced",
+        has_status="status" in version.get("subresources", {}),
+        selectable=tuple(field["jsonPath"].lstrip(".") for field in version.get("selectableFields", ())),
+        schema=Schema(version["schema"]["openAPIV3Schema"]),
+    )

@@ -1,0 +1,112 @@
+"""The in-memory API server, and the transport that connects a client to it."""
+
+import asyncio
+import random
+from collections.abc import AsyncGenerator, Callable
+
+import msgspec
+
+from fakes.apiserver.admission import Admission, User
+from fakes.apiserver.reads import Reads
+from fakes.apiserver.storage import Storage
+from fakes.apiserver.table import Table, Watcher
+from fakes.apiserver.writes import Writes, stored_record
+from gpuplane.api.core import NAMESPACE
+from gpuplane.clock import Clock
+from gpuplane.kube.errors import ApiError, Unreachable, api_error
+from gpuplane.kube.transport import RawEvent, Request
+
+# Not zero, so that requests overlap and race as they do on a network.
+LATENCY_SECONDS = 0.002
+
+
+class ApiServer:
+    """It knows nothing of gpuplane: CRDs, policies and webhooks are created in it as in a real one."""
+
+    def __init__(self, *, clock: Clock, rng: random.Random) -> None:
+        self.storage = Storage(clock, on_admission_change=lambda: self.admission.reload())
+        namespaces = self.storage.tables["namespaces"]
+        self.admission: Admission = Admission(
+            stored=self.storage.objects,
+            namespace_labels=lambda name: (
+                record.attributes if (record := namespaces.records.get(name)) else {}
+            ),
+        )
+        # Told of each write as it arrives, whether or not it then succeeds.
+        self.on_write: Callable[[User, Request], None] | None = None
+        self._reads = Reads(self.storage)
+        self._writes = Writes(self.storage, self.admission, clock=clock, rng=rng)
+        self.storage.put(namespaces, NAMESPACE.manifest("default", metadata={"uid": "default"}), None)
+
+    def connect(self, user: User) -> "MemoryTransport":
+        return MemoryTransport(self, user)
+
+    def compact(self) -> None:
+        """Forget all history, so that a watch that resumes from before now is Gone."""
+        for table in self.storage.tables.values():
+            table.compact(self.storage.version)
+
+    async def handle(self, user: User, request: Request) -> bytes:
+        table, verb = self._table(request), request.verb
+        if verb == "get":
+            return stored_record(table, request).raw
+        if verb == "list":
+            return self._reads.page(table, request)
+        if self.on_write:
+            self.on_write(user, request)
+        try:
+            if verb == "delete":
+                return await self._writes.delete(user, table, request)
+            if verb != "create":
+                return await self._writes.change(user, table, request)
+            if (table.resource.kind, request.subresource) == ("Pod", "binding"):
+                return self._writes.bind(table, request)
+            return await self._writes.create(user, table, request)
+        except msgspec.DecodeError as error:
+            raise api_error(400, "BadRequest", str(error)) from error
+
+    def watch(
+        self, request: Request, open_watchers: dict[Watcher, None]
+    ) -> AsyncGenerator[list[RawEvent], None]:
+        return self._reads.watch(self._table(request), request, open_watchers=open_watchers)
+
+    def _table(self, request: Request) -> Table:
+        table = self.storage.tables.get(request.kind.plural)
+        if table is None or table.resource.api_version != request.kind.api_version:
+            raise api_error(404, "NotFound", "the server could not find the requested resource")
+        return table
+
+
+class MemoryTransport:
+    def __init__(self, server: ApiServer, user: User) -> None:
+        self._server = server
+        self._user = user
+        self._connected = True
+        self._failures: list[ApiError] = []
+        self._watchers: dict[Watcher, None] = {}
+
+    def fail_next(self, error: ApiError) -> None:
+        self._failures.append(error)
+
+    def disconnect(self) -> None:
+        self._connected = False
+        while self._watchers:
+            self._watchers.popitem()[0].wake()
+
+    def reconnect(self) -> None:
+        self._connected = True
+
+    async def send(self, request: Request) -> bytes:
+        await asyncio.sleep(LATENCY_SECONDS)
+        self._check_connection()
+        return await self._server.handle(self._user, request)
+
+    def watch(self, request: Request) -> AsyncGenerator[list[RawEvent], None]:
+        self._check_connection()
+        return self._server.watch(request, self._watchers)
+
+    def _check_connection(self) -> None:
+        if not self._connected:
+            raise Unreachable("the API server cannot be reached")
+        if self._failures:
+            raise self._failures.pop(0)

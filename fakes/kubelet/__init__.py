@@ -1,0 +1,1 @@
+"""A fake kubelet: the device manager, and a runtime whose containers only occupy GPUs."""

@@ -1,0 +1,141 @@
+"""The kubelet's side of the API: it registers its Node, publishes allocatable, and runs the Pods bound to it."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+from agent.debounce import Debouncer
+from agent.engines.plugin import AllocationRefused
+from fakes.kubelet.devices import DeviceManager
+from fakes.kubelet.runtime import RunningPod, StartError
+from fakes.nvml.machine import Machine
+from gpuplane.api.core import NODE, POD, Pod
+from gpuplane.api.meta import Object
+from gpuplane.kube.client import Client, Scope
+from gpuplane.kube.errors import AlreadyExists, ApiError, Conflict, Invalid, NotFound
+from gpuplane.kube.informer import Informer
+from gpuplane.tasks import TaskScope
+
+BASE_RESOURCES = {"cpu": "128", "memory": "1Ti", "pods": "110"}
+RETRY_SECONDS = 1.0
+
+_NODE = NODE.view(Object)
+
+
+class Kubelet:
+    def __init__(
+        self, machine: Machine, *, client: Client, scope: TaskScope, labels: Mapping[str, str]
+    ) -> None:
+        self.machine = machine
+        self.devices = DeviceManager(scope, on_change=self._on_devices)
+        # Called whenever a plugin's list arrives or a container starts.
+        self.observer: Callable[[Kubelet], None] | None = None
+        self._client = client
+        self._scope = scope
+        self._labels = labels
+        self._status_due = Debouncer(quiet=0.1, at_most=1)
+        self._pods: dict[str, asyncio.Task[object]] = {}
+
+    async def register(self) -> None:
+        """Create the Node, and keep working in the scope."""
+        name = self.machine.name
+        status = {
+            "capacity": BASE_RESOURCES,
+            "allocatable": BASE_RESOURCES,
+            "conditions": [{"type": "Ready", "status": "True"}],
+        }
+        manifest = NODE.manifest(
+            name, metadata={"labels": {"kubernetes.io/hostname": name, **self._labels}}, status=status
+        )
+        await _persist(lambda: self._client.create(_NODE, manifest))
+        pods = Informer(self._client, POD, Scope(fields=f"spec.nodeName={name}"), from_server_cache=True)
+        pods.on_change(self._on_pod)
+        self._scope.spawn(pods.run())
+        self._scope.spawn(self._publish_allocatable())
+
+    def _observe(self) -> None:
+        if self.observer:
+            self.observer(self)
+
+    def _on_devices(self) -> None:
+        self._status_due.poke()
+        self._observe()
+
+    async def _publish_allocatable(self) -> None:
+        published = None
+        while True:
+            await self._status_due.wait()
+            devices = self.devices.devices
+            status = {
+                "capacity": {resource: str(len(units)) for resource, units in devices.items()},
+                "allocatable": {resource: str(sum(units.values())) for resource, units in devices.items()},
+            }
+            if status != published:
+                published = status
+                await self._patch_node({"status": status})
+
+    async def _patch_node(self, patch: dict[str, Any]) -> None:
+        await _persist(lambda: self._client.patch(_NODE, self.machine.name, patch, subresource="status"))
+
+    def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
+        if old and (new is None or new.metadata.uid != old.metadata.uid):
+            self._stop(old)
+            old = None
+        if new is None:
+            return
+        if new.metadata.deletion_timestamp:
+            if not (old and old.metadata.deletion_timestamp):
+                self._stop(new)
+                self._scope.spawn(self._finish_deletion(new))
+        elif old is None and not new.status.finished:
+            self._pods[new.metadata.uid] = self._scope.spawn(self._run(new))
+
+    def _stop(self, pod: Pod) -> None:
+        if task := self._pods.pop(pod.metadata.uid, None):
+            task.cancel()
+
+    async def _finish_deletion(self, pod: Pod) -> None:
+        metadata = pod.metadata
+        await _persist(
+            lambda: self._client.delete(POD, metadata.name, metadata.namespace, uid=metadata.uid, now=True)
+        )
+
+    async def _run(self, pod: Pod) -> None:
+        runner = RunningPod(pod, self.machine, self.devices, on_start=self._observe)
+        try:
+            with runner.admitted(), ExitStack() as running:
+                await runner.start(running)
+                await self._set_status(pod, phase="Running")
+                await runner.finish()
+        except AllocationRefused as error:
+            await self._set_status(pod, phase="Failed", reason="UnexpectedAdmissionError", message=str(error))
+        except StartError as error:
+            await self._set_status(pod, phase="Failed", reason="StartError", message=str(error))
+        else:
+            await self._set_status(pod, phase="Succeeded")
+        self._pods.pop(pod.metadata.uid, None)
+
+    async def _set_status(self, pod: Pod, **status: str) -> None:
+        metadata = pod.metadata
+        patch = {"metadata": {"uid": metadata.uid}, "status": status}
+        await _persist(
+            lambda: self._client.patch(
+                POD, metadata.name, patch, namespace=metadata.namespace, subresource="status"
+            )
+        )
+
+
+async def _persist(write: Callable[[], Awaitable[object]]) -> None:
+    """Try until the write lands or has become moot."""
+    while True:
+        try:
+            await write()
+        except (NotFound, Conflict, AlreadyExists):
+            pass
+        except Invalid:
+            raise
+        except ApiError:
+            await asyncio.sleep(RETRY_SECONDS)
+            continue
+        return

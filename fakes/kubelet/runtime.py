@@ -1,0 +1,90 @@
+"""Runs a Pod: each container occupies the GPUs that its environment names, for as long as the Pod says."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+from agent.engines.plugin import VISIBLE_DEVICES
+from fakes.kubelet.devices import Booking, DeviceManager, Grant
+from fakes.nvml.machine import FakeGpu, Machine, Process
+from gpuplane.api.core import Container, Pod
+from gpuplane.api.pod_requests import whole_units
+from gpuplane.tasks import forever
+
+# Annotations on a Pod: how long its containers run (absent: for ever), and each ordinary init container.
+RUN_SECONDS = "sim.gpu.deckhouse.io/run-seconds"
+INIT_SECONDS = "sim.gpu.deckhouse.io/init-seconds"
+
+
+class StartError(Exception):
+    pass
+
+
+class RunningPod:
+    def __init__(
+        self, pod: Pod, machine: Machine, devices: DeviceManager, *, on_start: Callable[[], None]
+    ) -> None:
+        self._pod = pod
+        self._machine = machine
+        self._devices = devices
+        self._on_start = on_start
+        self._grants: list[list[Grant]] = []
+
+    @contextmanager
+    def admitted(self) -> Iterator[None]:
+        """Devices are allocated for all containers before any starts, and are kept until the Pod ends."""
+        metadata, spec = self._pod.metadata, self._pod.spec
+        booking = self._devices.bookings[metadata.uid] = Booking(metadata.namespace, metadata.name, [])
+        try:
+            self._grants = [
+                *(
+                    self._allocate(booking, c, init=c.restart_policy != "Always")
+                    for c in spec.init_containers
+                ),
+                *(self._allocate(booking, c, init=False) for c in spec.containers),
+            ]
+            yield
+        finally:
+            del self._devices.bookings[metadata.uid]
+
+    async def start(self, running: ExitStack) -> None:
+        """Run the init containers in turn, and leave the sidecars and app containers in `running`."""
+        init_containers = self._pod.spec.init_containers
+        for index, grants in enumerate(self._grants):
+            if index < len(init_containers) and init_containers[index].restart_policy != "Always":
+                with self._container(grants):
+                    await asyncio.sleep(float(self._pod.metadata.annotations.get(INIT_SECONDS, 0)))
+            else:
+                running.enter_context(self._container(grants))
+
+    async def finish(self) -> None:
+        seconds = self._pod.metadata.annotations.get(RUN_SECONDS)
+        await (forever() if seconds is None else asyncio.sleep(float(seconds)))
+
+    def _allocate(self, booking: Booking, container: Container, *, init: bool) -> list[Grant]:
+        return [
+            self._devices.allocate(booking, resource, whole_units(quantity), init=init)
+            for resource, quantity in (container.resources.limits or {}).items()
+            if "/" in resource and whole_units(quantity)
+        ]
+
+    @contextmanager
+    def _container(self, grants: list[Grant]) -> Iterator[None]:
+        with ExitStack() as stack:
+            for grant in grants:
+                process = Process(self._pod.metadata.key, grant.resource)
+                for uuid in grant.envs.get(VISIBLE_DEVICES, "").split(","):
+                    device = self._machine.find(uuid)
+                    if device is None:
+                        raise StartError(f"unknown device {uuid!r}")
+                    if isinstance(device, FakeGpu) and device.mig_enabled:
+                        raise StartError(f"{uuid} is in MIG mode, and cannot be used whole")
+                    device.processes.append(process)
+                    stack.callback(_end, device.processes, process)
+            self._on_start()
+            yield
+
+
+def _end(processes: list[Process], process: Process) -> None:
+    if process in processes:  # A reboot ends them all.
+        processes.remove(process)

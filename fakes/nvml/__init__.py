@@ -1,0 +1,1 @@
+"""A fake NVIDIA driver, at the level of pynvml's functions."""

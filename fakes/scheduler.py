@@ -1,0 +1,232 @@
+"""A fake kube-scheduler. It honours resources, node selectors, required node affinity and taints.
+
+Of preferences it knows one: a Pod with a preferred Pod affinity goes to the fullest node that fits,
+and any other to the emptiest.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import islice
+from typing import Any
+
+import msgspec
+
+from gpuplane.api.core import NODE, POD, Container, Node, Pod, PodSpec, Toleration
+from gpuplane.api.pod_requests import effective_requests
+from gpuplane.api.quantity import parse_quantity
+from gpuplane.api.selectors import LabelSelector, Requirement
+from gpuplane.kube.client import Client
+from gpuplane.kube.errors import ApiError
+from gpuplane.kube.informer import Informer
+from gpuplane.kube.queue import WorkQueue
+from gpuplane.tasks import TaskScope
+
+# Like the real one, it stops looking once it has enough nodes to choose from.
+ENOUGH_NODES = 32
+WORKERS = 16
+
+
+class _Spec(PodSpec, frozen=True):
+    scheduler_name: str = "default-scheduler"
+    node_selector: dict[str, str] | None = None
+    tolerations: tuple[Toleration, ...] = ()
+    affinity: dict[str, Any] | None = None
+
+
+class _Pod(Pod, frozen=True):
+    spec: _Spec = _Spec()
+
+
+@dataclass(slots=True)
+class _Host:
+    node: Node | None = None
+    # Allocatable less what is requested, in thousandths.
+    free: Counter[str] = field(default_factory=Counter)
+
+
+@dataclass(slots=True)
+class _Claim:
+    pod: _Pod
+    requests: dict[str, int]
+    host: str = ""
+    told_unschedulable: bool = False
+
+    @property
+    def scarcest(self) -> str:
+        """The resource by which nodes are looked up for it."""
+        return next((resource for resource in self.requests if "/" in resource), "pods")
+
+
+class Scheduler:
+    def __init__(self, client: Client, *, name: str = "default-scheduler") -> None:
+        self._client = client
+        self._name = name
+        self._hosts: dict[str, _Host] = {}
+        self._claims: dict[str, _Claim] = {}
+        # Both by resource: the nodes with some free, and the Pods that found no room, oldest first.
+        self._roomy: dict[str, dict[str, _Host]] = {}
+        self._waiting: dict[str, dict[str, _Claim]] = {}
+        self._queue: WorkQueue[str] = WorkQueue("scheduler", self._schedule)
+
+    async def run(self) -> None:
+        nodes, pods = Informer(self._client, NODE), Informer(self._client, POD.view(_Pod))
+        nodes.on_change(self._on_node)
+        pods.on_change(self._on_pod)
+        async with TaskScope() as scope:
+            scope.spawn(nodes.run())
+            scope.spawn(pods.run())
+            await nodes.wait_synced()
+            await pods.wait_synced()
+            await self._queue.run(WORKERS)
+
+    def _on_node(self, old: Node | None, new: Node | None) -> None:
+        if (node := new or old) is None:
+            return
+        name = node.metadata.name
+        self._hosts.setdefault(name, _Host()).node = new
+        for seen, sign in ((old, -1), (new, 1)):
+            if seen:
+                self._adjust(name, {r: _milli(q) for r, q in seen.status.allocatable.items()}, sign)
+        self._fill(name)
+
+    def _on_pod(self, old: _Pod | None, new: _Pod | None) -> None:
+        if old and (new is None or new.metadata.uid != old.metadata.uid or new.status.finished):
+            self._drop(old.metadata.uid)
+        if new is None or new.status.finished:
+            return
+        uid = new.metadata.uid
+        if uid not in self._claims:
+            self._claims[uid] = _Claim(new, {**effective_requests(new.spec, _requests), "pods": 1000})
+            if not new.spec.node_name and new.spec.scheduler_name == self._name:
+                self._queue.add(uid)
+        claim = self._claims[uid]
+        claim.pod = new
+        if new.spec.node_name and new.spec.node_name != claim.host:
+            self._place(claim, new.spec.node_name)
+
+    def _drop(self, uid: str) -> None:
+        if claim := self._claims.pop(uid, None):
+            host = claim.host
+            self._place(claim, "")
+            if host:
+                self._fill(host)
+
+    def _place(self, claim: _Claim, host: str) -> None:
+        self._waiting.get(claim.scarcest, {}).pop(claim.pod.metadata.uid, None)
+        if claim.host:
+            self._adjust(claim.host, claim.requests, 1)
+        claim.host = host
+        if host:
+            self._adjust(host, claim.requests, -1)
+
+    def _adjust(self, name: str, amounts: dict[str, int], sign: int) -> None:
+        host = self._hosts.setdefault(name, _Host())
+        for resource, amount in amounts.items():
+            host.free[resource] += sign * amount
+            roomy = self._roomy.setdefault(resource, {})
+            # A node that was just used goes to the back, so that the next search starts elsewhere.
+            roomy.pop(name, None)
+            if host.free[resource] > 0:
+                roomy[name] = host
+
+    def _fill(self, name: str) -> None:
+        """Give a node that has changed to the waiting Pods that now fit it."""
+        host = self._hosts[name]
+        for resource in [resource for resource in host.free if self._waiting.get(resource)]:
+            while host.free[resource] > 0:
+                claim = next((c for c in self._waiting[resource].values() if _fits(c, host)), None)
+                if claim is None:
+                    break
+                self._place(claim, name)
+                self._queue.add(claim.pod.metadata.uid)
+
+    async def _schedule(self, uid: str) -> None:
+        claim = self._claims.get(uid)
+        if claim is None or claim.pod.spec.node_name:
+            return
+        if not claim.host and (host := self._best_host(claim)):
+            self._place(claim, host)
+        if claim.host:
+            await self._bind(claim)
+        else:
+            await self._hold(claim)
+
+    def _best_host(self, claim: _Claim) -> str:
+        resource = claim.scarcest
+        roomy = self._roomy.get(resource, {})
+        pack = "podAffinity" in (claim.pod.spec.affinity or ())
+        names = reversed(roomy) if pack else iter(roomy)
+        fitting = islice((name for name in names if _fits(claim, roomy[name])), ENOUGH_NODES)
+        return (min if pack else max)(fitting, key=lambda name: roomy[name].free[resource], default="")
+
+    async def _bind(self, claim: _Claim) -> None:
+        metadata = claim.pod.metadata
+        binding = {
+            "apiVersion": "v1",
+            "kind": "Binding",
+            "metadata": {"name": metadata.name, "uid": metadata.uid},
+            "target": {"kind": "Node", "name": claim.host},
+        }
+        await self._client.post(POD, metadata, "binding", binding)
+
+    async def _hold(self, claim: _Claim) -> None:
+        metadata = claim.pod.metadata
+        self._waiting.setdefault(claim.scarcest, {})[metadata.uid] = claim
+        if not claim.told_unschedulable:
+            claim.told_unschedulable = True
+            condition = {
+                "type": "PodScheduled",
+                "status": "False",
+                "reason": "Unschedulable",
+                "message": f"no node that the Pod may use has enough free {claim.scarcest}",
+            }
+            with suppress(ApiError):  # The note is a courtesy; the Pod waits either way.
+                patch = {"status": {"conditions": [condition]}}
+                await self._client.patch_unchanged(POD, metadata, patch, subresource="status")
+
+
+@lru_cache(maxsize=1024)
+def _milli(quantity: str | int | float) -> int:
+    return math.ceil(parse_quantity(quantity) * 1000)
+
+
+def _requests(container: Container) -> Iterator[tuple[str, int]]:
+    amounts = (
+        (resource, _milli(quantity)) for resource, quantity in (container.resources.requests or {}).items()
+    )
+    return (entry for entry in amounts if entry[1])
+
+
+def _fits(claim: _Claim, host: _Host) -> bool:
+    node, spec = host.node, claim.pod.spec
+    if node is None or node.spec.unschedulable:
+        return False
+    if any(host.free[resource] < amount for resource, amount in claim.requests.items()):
+        return False
+    labels = node.metadata.labels
+    return (
+        (spec.node_selector or {}).items() <= labels.items()
+        and _affinity_allows(spec, labels)
+        and all(
+            taint.effect == "PreferNoSchedule"
+            or any(toleration.tolerates(taint) for toleration in spec.tolerations)
+            for taint in node.spec.taints
+        )
+    )
+
+
+def _affinity_allows(spec: _Spec, labels: dict[str, str]) -> bool:
+    required = (
+        (spec.affinity or {}).get("nodeAffinity", {}).get("requiredDuringSchedulingIgnoredDuringExecution")
+    )
+    if not required:
+        return True
+    terms = (
+        msgspec.convert(term.get("matchExpressions", ()), tuple[Requirement, ...])
+        for term in required["nodeSelectorTerms"]
+    )
+    return any(term and LabelSelector(match_expressions=term).matches(labels) for term in terms)

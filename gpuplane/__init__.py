@@ -1,0 +1,1 @@
+"""The control plane: API types, Kubernetes runtime, controllers and admission."""

@@ -1,0 +1,1 @@
+"""Admission handlers, and the manifests that put them and the policies in force."""

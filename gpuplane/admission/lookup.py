@@ -1,0 +1,63 @@
+"""What admission knows of the cluster: cached pools and namespaces, and a way to ask the API server."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+from gpuplane.api.core import NAMESPACE
+from gpuplane.api.meta import Object
+from gpuplane.api.pool import CLUSTER_GPU_POOL, GPU_POOL, Pool, PoolRef
+from gpuplane.kube.client import Client, Scope
+from gpuplane.kube.errors import ApiError
+from gpuplane.kube.informer import Informer
+from gpuplane.kube.pacing import TokenBucket
+from gpuplane.kube.pools import PoolCache
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+# A flood of denied requests must not become a flood of reads.
+LIVE_QPS = 20
+LIVE_BURST = 100
+# A review makes at most three reads, and the API server waits ten seconds for it.
+LIVE_SECONDS = 2.0
+
+
+class Lookup:
+    """A `fresh_` method asks the API server. Past the rate limit, or on a failure, it answers from the cache."""
+
+    def __init__(self, client: Client) -> None:
+        self.pools = PoolCache(client)
+        self.namespaces = Informer(client, NAMESPACE)
+        self.informers: list[Informer[Any]] = [*self.pools.informers, self.namespaces]
+        self._client = client
+        self._budget = TokenBucket(LIVE_QPS, LIVE_BURST)
+
+    async def fresh_namespace(self, name: str) -> Object | None:
+        return await self._live(lambda: self._client.find(NAMESPACE, name), self.namespaces.get(name))
+
+    async def fresh_pool(self, ref: PoolRef) -> Pool | None:
+        return await self._live(
+            lambda: self._client.find(ref.kind, ref.name, ref.namespace), self.pools.get(ref)
+        )
+
+    async def fresh_pools_named(self, name: str) -> list[Pool]:
+        async def ask() -> list[Pool]:
+            scope = Scope(fields=f"metadata.name={name}")
+            return [
+                pool for kind in (GPU_POOL, CLUSTER_GPU_POOL) for pool in await self._client.list(kind, scope)
+            ]
+
+        return await self._live(ask, self.pools.named(name))
+
+    async def _live(self, ask: Callable[[], Awaitable[T]], cached: T) -> T:
+        if not self._budget.try_take():
+            return cached
+        try:
+            async with asyncio.timeout(LIVE_SECONDS):
+                return await ask()
+        except (ApiError, TimeoutError) as error:
+            log.warning("answering from the cache, as the API server did not: %r", error)
+            return cached

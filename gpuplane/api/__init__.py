@@ -1,0 +1,1 @@
+"""Types, names and pure rules. Nothing here does I/O against a cluster."""

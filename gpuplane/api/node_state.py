@@ -1,0 +1,71 @@
+"""GPUNodeState: the agent's report on one node, and the conditions drawn from it."""
+
+from typing import Annotated
+
+import msgspec
+
+from gpuplane.api.conditions import Conditions
+from gpuplane.api.device import Hardware
+from gpuplane.api.meta import Kind, Object
+from gpuplane.api.model import Model, doc, rule
+from gpuplane.api.pool import API_VERSION
+
+INVENTORY_COMPLETE = "InventoryComplete"
+DRIVER_READY = "DriverReady"
+TOOLKIT_READY = "ToolkitReady"
+READY_FOR_POOLING = "ReadyForPooling"
+BACKEND_CONFLICT = "BackendConflict"
+
+
+class Problem(Model, frozen=True):
+    reason: Annotated[str, doc("The cause, as one word for programs.", maxLength=128)]
+    message: Annotated[str, doc("The cause and the remedy, for people.", maxLength=4096)]
+
+
+class Offer(Model, frozen=True):
+    pool_uid: Annotated[str, doc("The UID of the pool.")] = msgspec.field(name="poolUID")
+    obstacle: Annotated[Problem | None, doc("Why the kubelet has not been offered the GPU, if so.")] = None
+
+
+class GpuReport(Model, frozen=True):
+    hardware: Annotated[Hardware, doc("What NVML says of the GPU.")]
+    fault: Annotated[Problem | None, doc("Why the GPU failed validation, if it did.")] = None
+    offer: Annotated[Offer | None, doc("What came of the GPU's assignment.")] = None
+
+
+class MigModeRecord(Model, frozen=True):
+    uuid: Annotated[str, doc("The GPU's UUID.")]
+    enabled: Annotated[bool, doc("Whether MIG was on.")]
+
+
+# No field is omitted, so that a report sent as a merge patch replaces the last one whole.
+class Report(Model, frozen=True, omit_defaults=False):
+    boot_id: Annotated[str, doc("The kernel's boot id.")] = msgspec.field(default="", name="bootID")
+    driver_version: Annotated[str, doc("The NVIDIA driver's version.")] = ""
+    driver_problem: Annotated[Problem | None, doc("Why NVML cannot be used, if so.")] = None
+    toolkit_problem: Annotated[Problem | None, doc("Why containers could not be given GPUs, if so.")] = None
+    unreadable: Annotated[int, doc("GPUs that the driver counts but cannot identify.")] = 0
+    gpus: Annotated[tuple[GpuReport, ...], doc("The GPUs, by PCI address.", maxItems=256)] = ()
+    original_mig_modes: Annotated[
+        tuple[MigModeRecord, ...],
+        doc("GPUs whose MIG set-up the agent has changed, with the mode to give back.", maxItems=256),
+    ] = ()
+
+
+class NodeStateSpec(Model, frozen=True):
+    node_name: Annotated[
+        str, doc("The node's name.", rule("self == oldSelf", "nodeName is immutable"), maxLength=253)
+    ]
+
+
+class NodeStateStatus(Model, frozen=True):
+    report: Annotated[Report | None, doc("Written by the node's agent alone.")] = None
+    conditions: Conditions = ()
+
+
+class NodeState(Object, frozen=True):
+    spec: Annotated[NodeStateSpec, doc("The node that this object describes.")]
+    status: Annotated[NodeStateStatus, doc("The agent's report, and its meaning.")] = NodeStateStatus()
+
+
+GPU_NODE_STATE = Kind(API_VERSION, "GPUNodeState", "gpunodestates", NodeState, namespaced=False)

@@ -1,0 +1,49 @@
+"""The `gpuplane` executable. Commands come from entry points, so a process loads only the one it runs."""
+
+import sys
+from importlib.metadata import entry_points, version
+from typing import Annotated
+
+import typer
+
+EXAMPLES = """Examples:
+
+gpuplane sim run                  run the demo fleet
+
+gpuplane sim run scale-100k       run 100,000 GPUs
+"""
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"gpuplane {version('gpuplane')}")
+        raise typer.Exit
+
+
+def _root(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Named GPU pools for Kubernetes.
+
+    Exit status: 0 success, 1 failed check or operation, 2 bad input.
+    """
+
+
+def main() -> None:
+    app = typer.Typer(
+        callback=_root,
+        epilog=EXAMPLES,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    commands = sorted(entry_points(group="gpuplane.commands"), key=lambda command: command.name)
+    try:
+        for command in [c for c in commands if [c.name] == sys.argv[1:2]] or commands:
+            app.add_typer(command.load(), name=command.name)
+        app(prog_name="gpuplane")
+    except KeyboardInterrupt:
+        sys.exit(130)

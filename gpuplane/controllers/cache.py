@@ -1,0 +1,74 @@
+"""The leader's view of the cluster. Reconcilers read it by key, and never list it."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from gpuplane.api import names
+from gpuplane.api.core import NODE, POD
+from gpuplane.api.device import GPU_DEVICE, Device, DeviceState, MigSupport, assignments
+from gpuplane.api.node_state import GPU_NODE_STATE, Report
+from gpuplane.api.pool import Pool, PoolRef
+from gpuplane.kube.client import Client, Scope
+from gpuplane.kube.informer import Informer
+from gpuplane.kube.pools import PoolCache
+
+# Members that count alike: the same MIG table, and whether they are faulted.
+MemberClass = tuple[MigSupport, bool]
+
+
+class Cache:
+    def __init__(self, client: Client) -> None:
+        self.nodes = Informer(client, NODE)
+        self.node_states = Informer(client, GPU_NODE_STATE)
+        self.devices = Informer(client, GPU_DEVICE)
+        self.pools = PoolCache(client)
+        self.pods = Informer(client, POD, Scope(labels=names.POOL_LABEL))
+        self.informers: list[Informer[Any]] = [
+            self.nodes,
+            self.node_states,
+            self.devices,
+            *self.pools.informers,
+            self.pods,
+        ]
+        self.devices_by_node = self.devices.index(lambda device: (device.status.node_name,))
+        self.devices_by_pool_name = self.devices.index(_pool_names)
+        self._members: dict[PoolRef, Counter[MemberClass]] = {}
+        self.devices.on_change(self._count_members)
+
+    def report(self, node: str) -> Report | None:
+        state = self.node_states.get(node)
+        return state.status.report if state else None
+
+    def members(self, ref: PoolRef) -> Counter[MemberClass]:
+        """Kept as counts, so that a pool of any size takes the same time to add up."""
+        return self._members.get(ref) or Counter()
+
+    def winner(self, name: str) -> Pool | None:
+        """Of the pools with this name, the one that holds GPUs, else the older, else the lower UID."""
+        rivals = self.pools.named(name)
+        if len(rivals) < 2:
+            return rivals[0] if rivals else None
+        return min(rivals, key=lambda pool: (pool.ref not in self._members, pool.seniority))
+
+    def _count_members(self, old: Device | None, new: Device | None) -> None:
+        before, after = membership(old), membership(new)
+        if before == after:
+            return
+        if after:
+            self._members.setdefault(after[0], Counter())[after[1]] += 1
+        if before:
+            ref, member_class = before
+            self._members[ref] -= Counter([member_class])
+            if not self._members[ref]:
+                del self._members[ref]
+
+
+def membership(device: Device | None) -> tuple[PoolRef, MemberClass] | None:
+    if device and (status := device.status).pool_ref and status.hardware:
+        return status.pool_ref, (status.hardware.mig, status.state is DeviceState.FAULTED)
+    return None
+
+
+def _pool_names(device: Device) -> Iterator[str]:
+    return (claim.name for claim in assignments(device.metadata))

@@ -1,0 +1,141 @@
+"""Inventory: a GPUDevice for each GPU that an agent reports, with its hardware and health."""
+
+from msgspec.structs import replace
+
+from gpuplane.api import names
+from gpuplane.api.conditions import Finding, find_condition, set_condition
+from gpuplane.api.core import NODE, Node
+from gpuplane.api.device import GPU_DEVICE, HEALTHY, Device, DeviceStatus, Hardware, is_ignored
+from gpuplane.api.meta import ObjectMeta
+from gpuplane.api.node_state import GpuReport, NodeState, Report
+from gpuplane.controllers.context import Context
+from gpuplane.controllers.node_rules import is_managed, selects_gpu
+from gpuplane.controllers.pool.planner import Planner
+from gpuplane.controllers.settings import ApprovalMode
+from gpuplane.kube.queue import WorkQueue
+
+
+class Inventory:
+    """Keyed by node. It never deletes: devices outlive a broken driver, and go with the Node that owns them."""
+
+    def __init__(self, context: Context, planner: Planner) -> None:
+        self.queue: WorkQueue[str] = WorkQueue("inventory", self._reconcile)
+        self._context = context
+        self._planner = planner
+        context.cache.nodes.on_change(self._on_node)
+        context.cache.node_states.on_change(self._on_node_state)
+        context.cache.devices.on_change(self._on_device)
+
+    def _on_node(self, old: Node | None, new: Node | None) -> None:
+        if new and (not old or old.metadata.labels != new.metadata.labels):
+            self.queue.add(new.metadata.name)
+
+    def _on_node_state(self, old: NodeState | None, new: NodeState | None) -> None:
+        if (state := new or old) and (old and old.status.report) != (new and new.status.report):
+            self.queue.add(state.metadata.name)
+
+    def _on_device(self, old: Device | None, new: Device | None) -> None:
+        if old and new and _own_fields(old) == _own_fields(new):
+            return
+        for device in (old, new):
+            if device and device.status.node_name:
+                self.queue.add(device.status.node_name)
+
+    async def _reconcile(self, name: str) -> None:
+        cache = self._context.cache
+        node = cache.nodes.get(name)
+        if node is None:
+            return
+        report = cache.report(name)
+        gpus = (
+            {names.device_name(name, gpu.hardware.pci.address): gpu for gpu in report.gpus} if report else {}
+        )
+        missing = {key: gpu.hardware for key, gpu in gpus.items() if not cache.devices.get(key)}
+        if missing:
+            await self._create(node, missing)
+        for key in dict.fromkeys([*gpus, *(d.metadata.name for d in cache.devices_by_node[name])]):
+            if device := cache.devices.get(key):
+                await self._describe(device, node, gpus.get(key), report)
+
+    async def _create(self, node: Node, missing: dict[str, Hardware]) -> None:
+        drafts = []
+        for name, hardware in missing.items():
+            metadata = ObjectMeta(name, labels=_labels(node, hardware))
+            drafts.append(Device(metadata, self._status(Device(metadata), node, hardware)))
+        # A device that a pool takes automatically is born annotated, which saves a write.
+        present = self._context.cache.devices_by_node[node.metadata.name]
+        takers = {p.device.metadata.name: p.taker for p in self._planner.plan(node, [*present, *drafts])}
+        for draft in drafts:
+            name = draft.metadata.name
+            fields = {"labels": draft.metadata.labels, "ownerReferences": [NODE.reference(node.metadata)]}
+            if taker := takers[name]:
+                fields["annotations"] = {taker.annotation: taker.name}
+            created = await self._context.client.create(
+                GPU_DEVICE, GPU_DEVICE.manifest(name, metadata=fields)
+            )
+            self._context.cache.devices.remember(created)
+
+    async def _describe(
+        self, device: Device, node: Node, gpu: GpuReport | None, report: Report | None
+    ) -> None:
+        hardware = gpu.hardware if gpu else device.status.hardware
+        if hardware is None:
+            return
+        labels = _labels(node, hardware)
+        if not labels.items() <= device.metadata.labels.items():
+            device = await self._context.patch_device(device, labels=labels)
+        status = self._status(device, node, hardware)
+        conditions = set_condition(
+            status.conditions,
+            HEALTHY,
+            _health(gpu, report),
+            device.metadata.generation,
+            self._context.client.clock,
+        )
+        await self._context.write_device_status(device, replace(status, conditions=conditions))
+
+    def _status(self, device: Device, node: Node, hardware: Hardware) -> DeviceStatus:
+        managed = is_managed(node) and not is_ignored(device.metadata)
+        approval = self._context.settings.device_approval
+        approved = approval.mode is ApprovalMode.AUTOMATIC or (
+            approval.mode is ApprovalMode.SELECTOR
+            and selects_gpu(approval.selector, device.metadata.labels, node)
+        )
+        return replace(
+            device.status,
+            node_name=node.metadata.name,
+            inventory_id=names.inventory_id(node.metadata.name, hardware.pci.address),
+            managed=managed,
+            auto_attach=managed and approved,
+            hardware=hardware,
+        )
+
+
+def _labels(node: Node, hardware: Hardware) -> dict[str, str]:
+    return {
+        names.NODE_LABEL: names.node_label_value(node.metadata.name),
+        names.PRODUCT_LABEL: names.product_label_value(hardware.product),
+    }
+
+
+def _own_fields(device: Device) -> tuple[object, ...]:
+    status = device.status
+    health = find_condition(status.conditions, HEALTHY)
+    slot = status.node_name, status.inventory_id, status.hardware
+    return device.metadata.labels, slot, status.managed, status.auto_attach, health
+
+
+def _health(gpu: GpuReport | None, report: Report | None) -> Finding:
+    if report is None:
+        return Finding(None, "NoReport", "the node's agent has not reported; check that it runs there")
+    if problem := report.driver_problem or (gpu and gpu.fault):
+        return Finding(False, problem.reason, problem.message)
+    if gpu is None:
+        return Finding(
+            False,
+            "Absent",
+            "the driver shows no GPU in this slot; if it is gone for good, delete this GPUDevice",
+        )
+    if report.toolkit_problem:
+        return Finding(None, report.toolkit_problem.reason, report.toolkit_problem.message)
+    return Finding(True, "Validated")

@@ -1,0 +1,1 @@
+"""The pool controller: membership, automatic assignment, node taints and pool status."""

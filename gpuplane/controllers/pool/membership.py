@@ -1,0 +1,152 @@
+"""Membership: writes the planner's decisions for a node to its devices and its taints."""
+
+from msgspec.structs import replace
+
+from gpuplane.api import names
+from gpuplane.api.conditions import Finding, find_condition, set_condition
+from gpuplane.api.core import NODE, Node
+from gpuplane.api.device import ASSIGNED, GPU_DEVICE, HEALTHY, Device, assignments, is_cordoned
+from gpuplane.api.node_state import NodeState, Offer, Problem
+from gpuplane.api.pool import CONFIGURED, Pool
+from gpuplane.controllers.context import Context
+from gpuplane.controllers.node_rules import FOREIGN_DEVICE_PLUGIN, FOREIGN_MIG_MANAGER, foreign_owner
+from gpuplane.controllers.pool.planner import (
+    MIXED_BACKENDS,
+    STALE_ASSIGNMENT,
+    Placement,
+    Planner,
+    wants_a_pool,
+)
+from gpuplane.controllers.pool.taints import taint_patch, wanted_taints
+from gpuplane.kube.queue import WorkQueue
+
+# Annotations on a node's GPUs come in bursts. Planned together, they cost one taint and one report.
+GATHER_SECONDS = 0.1
+
+_WORTH_AN_EVENT = (MIXED_BACKENDS, FOREIGN_DEVICE_PLUGIN, FOREIGN_MIG_MANAGER)
+
+
+class Membership:
+    """Keyed by node: limits, backends and taints are all matters of one node."""
+
+    def __init__(self, context: Context, planner: Planner) -> None:
+        self.queue: WorkQueue[str] = WorkQueue("membership", self._reconcile)
+        self._context = context
+        self._planner = planner
+        cache = context.cache
+        self._unpooled = cache.devices.index(lambda d: (d.status.node_name,) if wants_a_pool(d) else ())
+        cache.nodes.on_change(self._on_node)
+        cache.node_states.on_change(self._on_node_state)
+        cache.devices.on_change(self._on_device)
+        cache.pools.on_change(self._on_pool)
+
+    def _on_node(self, old: Node | None, new: Node | None) -> None:
+        if new and (not old or _node_inputs(old) != _node_inputs(new)):
+            self.queue.add(new.metadata.name, after=GATHER_SECONDS)
+
+    def _on_node_state(self, old: NodeState | None, new: NodeState | None) -> None:
+        if (state := new or old) and (old and old.status.report) != (new and new.status.report):
+            self.queue.add(state.metadata.name, after=GATHER_SECONDS)
+
+    def _on_device(self, old: Device | None, new: Device | None) -> None:
+        if (device := new or old) and device.status.node_name:
+            self.queue.add(device.status.node_name, after=GATHER_SECONDS)
+
+    def _on_pool(self, old: Pool | None, new: Pool | None) -> None:
+        pool = new or old
+        if pool is None or (old and new and _pool_inputs(old) == _pool_inputs(new)):
+            return
+        cache = self._context.cache
+        for device in cache.devices_by_pool_name[pool.metadata.name]:
+            self.queue.add(device.status.node_name, after=GATHER_SECONDS)
+        if any(map(self._planner.takes_automatically, cache.pools.named(pool.metadata.name))):
+            for node in self._unpooled.keys():  # noqa: SIM118
+                self.queue.add(node, after=GATHER_SECONDS)
+
+    async def _reconcile(self, name: str) -> None:
+        cache = self._context.cache
+        node = cache.nodes.get(name)
+        if node is None:
+            return
+        placements = self._planner.plan(node, cache.devices_by_node[name])
+        report = cache.report(name)
+        offers = {gpu.hardware.uuid: gpu.offer for gpu in report.gpus} if report else {}
+        foreign = foreign_owner(node)
+        # The taint comes first, so that it is there before any GPU is offered.
+        await self._taint(node, placements)
+        for placement in placements:
+            if taker := placement.taker:
+                await self._context.patch_device(placement.device, annotations={taker.annotation: taker.name})
+            elif placement.problem and placement.problem.reason == STALE_ASSIGNMENT:
+                await self._clear_stale(placement.device, placement.problem)
+            else:
+                hardware = placement.device.status.hardware
+                await self._record(placement, offers.get(hardware.uuid) if hardware else None, foreign)
+
+    async def _taint(self, node: Node, placements: list[Placement]) -> None:
+        pools = {pool.metadata.uid: pool for placement in placements if (pool := placement.member_of)}
+        if patch := taint_patch(node, wanted_taints(pools.values(), self._context.settings.taint_key)):
+            written = await self._context.client.patch_unchanged(NODE, node.metadata, patch)
+            self._context.cache.nodes.remember(written)
+
+    async def _clear_stale(self, device: Device, problem: Problem) -> None:
+        device = await self._context.patch_device(device, annotations={names.ASSIGNMENT: None})
+        await self._record(Placement(device), None, None)
+        await self._context.events.warn(GPU_DEVICE, device.metadata, problem.reason, problem.message)
+
+    async def _record(self, placement: Placement, offer: Offer | None, foreign: Problem | None) -> None:
+        device, pool = placement.device, placement.member_of
+        status = device.status
+        last = placement.named.ref if placement.named else status.last_pool_ref
+        if last and last.claim not in assignments(device.metadata):
+            last = None
+        finding = _assigned(placement, offer, foreign)
+        conditions = set_condition(
+            status.conditions, ASSIGNED, finding, device.metadata.generation, self._context.client.clock
+        )
+        wanted = replace(
+            status,
+            pool_ref=pool.ref if pool else None,
+            pool_uid=pool.metadata.uid if pool else None,
+            last_pool_ref=last,
+            paused=True if foreign and (status.pool_ref or status.paused) else None,
+            conditions=conditions,
+        )
+        await self._context.write_device_status(device, wanted)
+        if finding and finding.reason in _WORTH_AN_EVENT and conditions != status.conditions:
+            await self._context.events.warn(GPU_DEVICE, device.metadata, finding.reason, finding.message)
+
+
+def _assigned(placement: Placement, offer: Offer | None, foreign: Problem | None) -> Finding | None:
+    """The Assigned condition, which only an annotated GPU has."""
+    pool = placement.named
+    if problem := placement.problem or (pool and foreign):
+        return Finding(False, problem.reason, problem.message)
+    if pool is None:
+        return None
+    healthy = find_condition(placement.device.status.conditions, HEALTHY)
+    if healthy and healthy.status != "True":
+        return Finding(False, healthy.reason, healthy.message)
+    if offer is None or offer.pool_uid != pool.metadata.uid:
+        return Finding(False, "AwaitingAgent", "the node's agent has yet to offer it; check that it runs")
+    if offer.obstacle:
+        return Finding(False, offer.obstacle.reason, offer.obstacle.message)
+    if is_cordoned(placement.device.metadata):
+        return Finding(True, "Cordoned", f"it takes no new Pods until {names.CORDONED} is removed")
+    return Finding(True, "Offered")
+
+
+def _node_inputs(node: Node) -> tuple[object, ...]:
+    metadata = node.metadata
+    return (
+        metadata.labels,
+        metadata.annotations.get(names.OWNED_TAINTS),
+        node.spec.taints,
+        foreign_owner(node),
+    )
+
+
+def _pool_inputs(pool: Pool) -> tuple[object, ...]:
+    """Losing or winning a name collision shows in Configured; a pool is taken to be configured until then."""
+    configured = find_condition(pool.status.conditions, CONFIGURED)
+    return pool.metadata.uid, pool.spec, configured is None or configured.status == "True"

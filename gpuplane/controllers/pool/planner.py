@@ -1,0 +1,175 @@
+"""Which pool each GPU of a node belongs in. It reads the cache, and writes nothing."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from gpuplane.api import names
+from gpuplane.api.core import Node
+from gpuplane.api.device import Device, assignments
+from gpuplane.api.eligibility import hardware_problem, marker_problem
+from gpuplane.api.node_state import Problem
+from gpuplane.api.pool import Backend, Pool, PoolClaim, PoolRef
+from gpuplane.controllers.cache import Cache
+from gpuplane.controllers.node_rules import foreign_owner, is_managed, selects_gpu
+from gpuplane.controllers.settings import ControllerSettings
+
+MIXED_BACKENDS = "BackendConflict"
+STALE_ASSIGNMENT = "StaleAssignment"
+
+
+@dataclass(slots=True)
+class Placement:
+    device: Device
+    # The pool that the device's annotation names, if there is one.
+    named: Pool | None = None
+    # Why the device is not a member of it.
+    problem: Problem | None = None
+    # The pool that takes this unannotated device automatically.
+    taker: PoolClaim | None = None
+
+    @property
+    def member_of(self) -> Pool | None:
+        return None if self.problem else self.named
+
+    @property
+    def stays(self) -> bool:
+        return self.named is not None and self.device.status.pool_ref == self.named.ref
+
+
+class Planner:
+    def __init__(self, cache: Cache, settings: ControllerSettings) -> None:
+        self._cache = cache
+        self._auto_namespaces = {"", *settings.device_approval.namespaces}
+        self._auto_pools = [informer.index(self._auto_keys) for informer in cache.pools.informers]
+
+    def takes_automatically(self, pool: Pool) -> bool:
+        rules = pool.spec.device_assignment
+        return (
+            rules.auto_approve_selector is not None
+            and not rules.auto_approve_selector.empty
+            and not rules.require_annotation
+            and pool.metadata.namespace in self._auto_namespaces
+        )
+
+    def plan(self, node: Node, devices: Sequence[Device]) -> list[Placement]:
+        """A placement for each device. Members keep their seats; the rest follow by PCI address."""
+        seats = _Seats(node)
+        placements = [self._resolve(device) for device in devices]
+        placements.sort(key=lambda placement: (not placement.stays, _bus_order(placement.device)))
+        for placement in placements:
+            if pool := placement.member_of:
+                placement.problem = seats.take(placement.device, pool)
+        for placement in placements:
+            if wants_a_pool(placement.device):
+                for pool in self._auto_candidates(placement.device, node):
+                    if seats.take(placement.device, pool) is None:
+                        placement.taker = pool.ref.claim
+                        break
+        return placements
+
+    def _resolve(self, device: Device) -> Placement:
+        claims = assignments(device.metadata)
+        if not claims:
+            return Placement(device)
+        if problem := marker_problem(device):
+            return Placement(device, problem=problem)
+        claim = claims[0]
+        pool = self._cache.winner(claim.name)
+        if pool is None or (ref := pool.ref).claim != claim:
+            hint = f"the name belongs to {pool.ref}; use {pool.ref.claim.annotation}" if pool else "create it"
+            return Placement(device, problem=Problem("PoolNotFound", f"there is no usable {claim}: {hint}"))
+        last = device.status.last_pool_ref
+        if last and last != ref and last.claim == claim:
+            message = (
+                f"the annotation was meant for {last}, and the name now belongs to {ref}; "
+                "annotate the GPU again to give it to that namespace"
+            )
+            return Placement(device, problem=Problem(STALE_ASSIGNMENT, message))
+        return Placement(device, pool)
+
+    def _auto_keys(self, pool: Pool) -> Iterator[tuple[str, str] | None]:
+        """One label that the selector needs, so that a GPU is tried against few pools."""
+        selector = pool.spec.device_assignment.auto_approve_selector
+        if selector and self.takes_automatically(pool):
+            yield min(selector.match_labels.items(), default=None)
+
+    def _auto_candidates(self, device: Device, node: Node) -> list[Pool]:
+        labels = device.metadata.labels
+        keys = dict.fromkeys([None, *labels.items(), *node.metadata.labels.items()])
+        matching = [
+            pool
+            for index in self._auto_pools
+            for key in keys
+            for pool in index[key]
+            if selects_gpu(pool.spec.device_assignment.auto_approve_selector, labels, node)
+            and self._cache.winner(pool.metadata.name) is pool
+        ]
+        return sorted(matching, key=lambda pool: pool.seniority)
+
+
+def wants_a_pool(device: Device) -> bool:
+    """Approved for automatic assignment, not opted out, and in no pool."""
+    return (
+        device.status.auto_attach
+        and device.metadata.annotations.get(names.AUTO_ASSIGN) != "false"
+        and not assignments(device.metadata)
+        and not marker_problem(device)
+    )
+
+
+def _bus_order(device: Device) -> tuple[int, str]:
+    address = device.status.hardware.pci.address if device.status.hardware else ""
+    return len(address), address
+
+
+class _Seats:
+    """The room on one node, as devices take it in turn."""
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._foreign = foreign_owner(node)
+        self._backend: Backend | None = None
+        self._taken: Counter[PoolRef] = Counter()
+        self._node_problems: dict[PoolRef, Problem | None] = {}
+
+    def take(self, device: Device, pool: Pool) -> Problem | None:
+        """Seat the device in the pool, or say why not."""
+        ref, status = pool.ref, device.status
+        if ref not in self._node_problems:
+            self._node_problems[ref] = self._node_problem(pool)
+        if problem := self._node_problems[ref]:
+            return problem
+        if status.hardware is None:
+            return Problem("NotDiscovered", "no agent has reported this GPU")
+        if problem := hardware_problem(status.hardware, status.inventory_id, pool):
+            return problem
+        if self._foreign and status.pool_ref != ref:
+            return self._foreign
+        if self._backend not in (None, pool.spec.backend):
+            return Problem(
+                MIXED_BACKENDS,
+                f"the node runs {self._backend} and {ref} needs {pool.spec.backend}; a node runs one "
+                "backend, so use another node or unassign this one's other GPUs",
+            )
+        limit = pool.spec.resource.max_devices_per_node
+        if limit and self._taken[ref] >= limit:
+            return Problem(
+                "MaxDevicesPerNode", f"{ref} takes at most {limit} GPUs from a node; use another node's GPU"
+            )
+        self._backend = pool.spec.backend
+        self._taken[ref] += 1
+        return None
+
+    def _node_problem(self, pool: Pool) -> Problem | None:
+        if not is_managed(self._node):
+            return Problem("NodeDisabled", f"its node has the label {names.ENABLED_LABEL}=false; remove it")
+        if problem := next(pool.spec.selector_problems(), None):
+            return Problem("InvalidSelector", f"{pool.ref} must be corrected: {problem}")
+        selector = pool.spec.node_selector
+        if selector and not selector.matches(self._node.metadata.labels):
+            return Problem(
+                "NodeSelectorMismatch",
+                f"its node does not match spec.nodeSelector of {pool.ref}; label the node or change the selector",
+            )
+        return None

@@ -1,0 +1,1 @@
+"""The Kubernetes runtime: client, informers, work queue, leader election and Events."""

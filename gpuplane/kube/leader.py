@@ -1,0 +1,125 @@
+"""Leader election on a Lease."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+
+from gpuplane.api.core import LEASE, Lease
+from gpuplane.kube.client import Client
+from gpuplane.kube.errors import ApiError, Conflict, NotFound
+from gpuplane.tasks import TaskScope, Work
+
+log = logging.getLogger(__name__)
+
+LEASE_SECONDS = 15
+
+
+class LeadershipLost(Exception):
+    pass
+
+
+class LeaderElector:
+    """Compares no clocks between machines: a Lease has expired once we have seen it unchanged for its term."""
+
+    def __init__(
+        self, client: Client, *, namespace: str, name: str, identity: str, lease_seconds: int = LEASE_SECONDS
+    ) -> None:
+        self._client = client
+        self._namespace = namespace
+        self._name = name
+        self._identity = identity
+        self._lease_seconds = lease_seconds
+        # Kubernetes' own proportions: 2 s and 10 s of a 15 s term. The rest is the margin in which a
+        # leader that cannot renew has stopped and no other has yet started.
+        self._retry = lease_seconds * 2 / 15
+        self._deadline = lease_seconds * 2 / 3
+        self._seen: Lease | None = None
+        self._seen_at = 0.0
+
+    async def run(self, work: Callable[[], Work]) -> None:
+        """Wait for the Lease, then hold it while `work` runs. Raises `LeadershipLost` if it slips away."""
+        acquired_at = await self._acquire()
+        log.info("%s leads", self._identity)
+        try:
+            async with TaskScope() as scope:
+                scope.spawn(self._keep(acquired_at))
+                await work()
+        finally:
+            await self._release()
+
+    async def _acquire(self) -> float:
+        loop = asyncio.get_running_loop()
+        while True:
+            started = loop.time()
+            try:
+                async with asyncio.timeout(self._deadline):
+                    if await self._try_acquire():
+                        return started
+            except (ApiError, TimeoutError) as error:
+                log.info("%s did not get the Lease: %r", self._identity, error)
+            await asyncio.sleep(self._retry)
+
+    async def _try_acquire(self) -> bool:
+        client = self._client
+        lease = await client.find(LEASE, self._name, self._namespace)
+        now = asyncio.get_running_loop().time()
+        if lease is None:
+            # A leader whose Lease was deleted works on until its next renewal.
+            if self._seen and now < self._seen_at + self._lease_seconds:
+                return False
+            manifest = LEASE.manifest(self._name, namespace=self._namespace, spec=self._claim(0))
+            self._seen = await client.create(LEASE, manifest)
+            return True
+        if lease != self._seen:
+            self._seen, self._seen_at = lease, now
+        taken = lease.spec.holder_identity not in ("", self._identity)
+        if taken and now < self._seen_at + lease.spec.lease_duration_seconds:
+            return False
+        claim = self._claim(lease.spec.lease_transitions + 1)
+        self._seen = await client.patch_unchanged(LEASE, lease.metadata, {"spec": claim})
+        return True
+
+    def _claim(self, transitions: int) -> dict[str, object]:
+        now = self._client.clock.micro_timestamp()
+        return {
+            "holderIdentity": self._identity,
+            "leaseDurationSeconds": self._lease_seconds,
+            "leaseTransitions": transitions,
+            "acquireTime": now,
+            "renewTime": now,
+        }
+
+    async def _keep(self, renewed_at: float) -> None:
+        loop = asyncio.get_running_loop()
+        try:
+            async with asyncio.timeout_at(renewed_at + self._deadline) as deadline:
+                while True:
+                    await asyncio.sleep(self._retry)
+                    # The term counts from before the request: the server may have applied it at once.
+                    started = loop.time()
+                    try:
+                        await self._write({"renewTime": self._client.clock.micro_timestamp()})
+                        deadline.reschedule(started + self._deadline)
+                    except ApiError as error:
+                        log.warning("renewing the Lease: %s", error)
+        except TimeoutError:
+            raise LeadershipLost(f"the Lease could not be renewed for {self._deadline:g} s") from None
+
+    async def _write(self, spec: dict[str, object]) -> None:
+        """Change the Lease if it is still ours."""
+        assert self._seen is not None
+        try:
+            self._seen = await self._client.patch_unchanged(LEASE, self._seen.metadata, {"spec": spec})
+        except (Conflict, NotFound):
+            # Either another replica took over, or an earlier write of ours landed without an answer.
+            lease = await self._client.find(LEASE, self._name, self._namespace)
+            if lease is None or lease.spec.holder_identity != self._identity:
+                raise LeadershipLost("the Lease was taken over or deleted") from None
+            self._seen = await self._client.patch_unchanged(LEASE, lease.metadata, {"spec": spec})
+
+    async def _release(self) -> None:
+        # If this fails, the Lease simply runs out.
+        with suppress(ApiError, TimeoutError, LeadershipLost):
+            async with asyncio.timeout(self._retry):
+                await self._write({"holderIdentity": ""})

@@ -1,0 +1,133 @@
+"""The people of a run: an administrator who sets the cluster up, and tenants who submit Pods."""
+
+import asyncio
+import re
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, TypeVar
+
+from fakes.kubelet.runtime import RUN_SECONDS
+from fakes.nvml.machine import Machine, slot_address
+from fakes.nvml.models import MODELS
+from gpuplane.api import names
+from gpuplane.api.core import NAMESPACE, POD
+from gpuplane.api.device import GPU_DEVICE
+from gpuplane.api.meta import Object
+from gpuplane.kube.errors import ApiError
+from gpuplane.tasks import run_together
+from simulator.scenario.plan import SHARED_NAMESPACE, Plan, PlannedNode, PlannedPod, PlannedPool
+from simulator.world import World
+
+T = TypeVar("T")
+
+# Requests that the actors have in flight at once.
+PARALLEL = 16
+
+_DEVICE = GPU_DEVICE.view(Object)
+_POD = POD.view(Object)
+
+
+async def _each(items: Iterable[T], act: Callable[[T], Awaitable[object]]) -> None:
+    shared = iter(items)
+
+    async def worker() -> None:
+        for item in shared:
+            await act(item)
+
+    await run_together(*(worker() for _ in range(PARALLEL)))
+
+
+class Actors:
+    """They use the API like anyone else, so all that they send passes admission."""
+
+    def __init__(self, world: World, plan: Plan) -> None:
+        self.pods_created = 0
+        # What admission refused, by its message without the object's name.
+        self.denied_pods: Counter[str] = Counter()
+        self.denied_assignments: Counter[str] = Counter()
+        self._world = world
+        self._plan = plan
+        self._client = world.admin
+
+    async def create_pools(self) -> None:
+        enabled = {"labels": {names.ENABLED_LABEL: "true"}}
+        await self._client.patch(NAMESPACE, SHARED_NAMESPACE, {"metadata": enabled})
+        await _each(self._plan.namespaces, lambda name: self._enable_namespace(name, enabled))
+        await _each(self._plan.pools, self._create_pool)
+
+    async def start_nodes(self) -> None:
+        await _each(self._plan.nodes, self._start_node)
+
+    async def assign_gpus(self) -> None:
+        await _each(((pool, slot) for pool in self._plan.pools for slot in pool.slots), self._assign)
+
+    async def submit_pods(self) -> None:
+        loop = asyncio.get_running_loop()
+        origin = loop.time()
+
+        async def submit(pod: PlannedPod) -> None:
+            await asyncio.sleep(origin + pod.start - loop.time())
+            try:
+                await self._client.create(_POD, _pod_manifest(pod))
+                self.pods_created += 1
+            except ApiError as error:
+                self.denied_pods[_denial(error, f"Pod {pod.namespace}/{pod.name} ")] += 1
+
+        await _each(self._plan.pods, submit)
+
+    async def _enable_namespace(self, name: str, metadata: dict[str, Any]) -> None:
+        if name == names.SYSTEM_NAMESPACE:
+            await self._client.patch(NAMESPACE, name, {"metadata": metadata})
+        else:
+            await self._client.create(NAMESPACE, NAMESPACE.manifest(name, metadata=metadata))
+
+    async def _create_pool(self, pool: PlannedPool) -> None:
+        kind = pool.ref.kind
+        try:
+            await self._client.create(
+                kind, kind.manifest(pool.ref.name, namespace=pool.ref.namespace, spec=pool.spec)
+            )
+        except ApiError as error:
+            if error.code not in (403, 422):
+                raise
+            # The API server alone judges a pool. Its message names the field, which gives the line.
+            field = re.search(r"\b(?:spec|metadata)((?:\.\w+(?:\[\d+\])?)+)", error.message)
+            raise self._plan.document.error(pool.place + (field[1] if field else ""), error.message) from None
+
+    async def _start_node(self, node: PlannedNode) -> None:
+        await self._world.add_node(Machine(node.name, MODELS[node.model], node.gpus), node.labels)
+
+    async def _assign(self, assignment: tuple[PlannedPool, tuple[str, int]]) -> None:
+        pool, (node, slot) = assignment
+        name = names.device_name(node, slot_address(slot))
+        # A pool may have taken the GPU automatically; the administrator's word replaces that.
+        annotations = {
+            names.ASSIGNMENT: None,
+            names.CLUSTER_ASSIGNMENT: None,
+            pool.ref.claim.annotation: pool.ref.name,
+        }
+        try:
+            await self._client.patch(_DEVICE, name, {"metadata": {"annotations": annotations}})
+        except ApiError as error:
+            self.denied_assignments[_denial(error, f"GPUDevice {name} cannot be assigned: ")] += 1
+
+
+def _denial(error: ApiError, subject: str) -> str:
+    if error.code != 403:
+        raise error
+    return error.message.rpartition(subject)[2]
+
+
+def _pod_manifest(pod: PlannedPod) -> dict[str, Any]:
+    container = {
+        "name": "main",
+        "image": "job",
+        "resources": {"limits": {pod.pool.claim.resource_name: str(pod.units)}},
+    }
+    annotations = {} if pod.duration is None else {RUN_SECONDS: str(pod.duration)}
+    return POD.manifest(
+        pod.name,
+        namespace=pod.namespace,
+        metadata={"annotations": annotations},
+        spec={"restartPolicy": "Never", "containers": [container]},
+    )

@@ -1,0 +1,128 @@
+"""What a person sees of a run: live progress on stderr, and a summary at the end."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from itertools import islice
+
+from rich import box, progress
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from simulator.report import Report
+from simulator.run import Progress
+from simulator.scenario.plan import Plan
+
+SHOWN_POOLS = 12
+SHOWN_LINES = 8
+REDRAW_SECONDS = 0.2
+# Where stderr is a file or a pipe, a line for each phase and otherwise this often.
+LOG_SECONDS = 10.0
+
+
+def _clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
+
+
+@contextmanager
+def live_progress(plan: Plan, console: Console) -> Iterator[Callable[[Progress], None]]:
+    gpus = sum(node.gpus for node in plan.nodes)
+    totals = {
+        "GPUs discovered": gpus,
+        "GPUs assigned": sum(len(pool.slots) for pool in plan.pools) or gpus,
+        "Pods started": len(plan.pods),
+    }
+    bars = progress.Progress(
+        progress.TextColumn("{task.description}"),
+        progress.BarColumn(),
+        progress.TextColumn("{task.fields[figure]}"),
+        console=console,
+        auto_refresh=False,
+        transient=True,
+        disable=not console.is_interactive,
+    )
+    heading = bars.add_task("starting", total=None, figure="")
+    tasks = [bars.add_task(title, total=total, figure="") for title, total in totals.items()]
+    shown_at, shown_phase = 0.0, ""
+
+    def show(now: Progress) -> None:
+        nonlocal shown_at, shown_phase
+        pause = REDRAW_SECONDS if console.is_interactive else LOG_SECONDS
+        if now.phase == shown_phase and time.monotonic() < shown_at + pause:
+            return
+        shown_at, shown_phase = time.monotonic(), now.phase
+        counts = now.discovered, now.assigned, now.pods_started
+        state = f"virtual time {_clock(now.virtual_seconds)}, {now.writes:,} writes"
+        if console.is_interactive:
+            bars.update(heading, description=now.phase, figure=state)
+            for task, count, total in zip(tasks, counts, totals.values(), strict=True):
+                bars.update(task, completed=count, figure=f"{count:,} / {total:,}")
+            bars.refresh()
+        else:
+            figures = ", ".join(f"{count:,} {title}" for title, count in zip(totals, counts, strict=True))
+            console.print(Text(f"{now.phase}: {figures}; {state}"), soft_wrap=True)
+
+    with bars:
+        yield show
+
+
+def print_summary(report: Report, console: Console) -> None:
+    if report.pools:
+        console.print(_pool_table(report))
+    console.print(_facts(report))
+    for title, causes in (
+        ("GPUs held back", report.held_back),
+        ("Assignments denied", report.denied_assignments),
+        ("Pods denied", report.denied_pods),
+    ):
+        _print_list(console, title, [f"{count:,} x {cause}" for cause, count in causes.items()], "yellow")
+    _print_list(console, "Violations", report.violations, "red")
+    verdict = "OK: no violations" if report.ok else f"FAILED: violations: {len(report.violations):,}"
+    console.print(Text(f"\n{verdict}", style="bold green" if report.ok else "bold red"))
+
+
+def _pool_table(report: Report) -> Table:
+    table = Table("Pool", "Scope", "Unit", box=box.SIMPLE_HEAD, pad_edge=False)
+    for title in ("Total", "Used", "Peak"):
+        table.add_column(title, justify="right")
+    if (hidden := len(report.pools) - SHOWN_POOLS) > 0:
+        table.caption = f"and {hidden:,} more pools; --json has them all"
+    for name, pool in islice(report.pools.items(), SHOWN_POOLS):
+        scope = "namespace" if pool.namespace else "cluster"
+        table.add_row(
+            Text(name), scope, Text(pool.unit), f"{pool.total:,}", f"{pool.used:,}", f"{pool.peak_used:,}"
+        )
+    return table
+
+
+def _facts(report: Report) -> Table:
+    pods, writes = report.pods, report.writes
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold")
+    table.add_column(overflow="fold")
+    for title, text in {
+        "Scenario": f"{report.scenario}, seed {report.seed}",
+        "Fleet": f"{report.devices:,} GPUs on {report.nodes:,} nodes; {report.assigned_devices:,} assigned "
+        f"after {_clock(report.converged_seconds)}",
+        "Tenants": f"{len(report.pools):,} pools, {report.namespaces:,} namespaces",
+        "Pods": f"{pods.running:,} running, {pods.succeeded:,} succeeded, {pods.pending:,} pending, "
+        f"{pods.failed:,} failed, {pods.denied:,} denied",
+        "Writes": f"{report.control_plane_writes:,} by controllers and agents; {writes.when_settled} once settled\n"
+        f"until assigned: at most {writes.most_per_device} per GPU, {writes.others_per_node:g} others per node",
+        "Time": f"{_clock(report.virtual_seconds)} simulated in {report.wall_seconds:.1f} s",
+        "Digest": report.digest,
+    }.items():
+        table.add_row(title, Text(text))
+    return table
+
+
+def _print_list(console: Console, title: str, lines: list[str], colour: str) -> None:
+    if not lines:
+        return
+    console.print(Text(f"\n{title}", style=f"bold {colour}"))
+    for line in lines[:SHOWN_LINES]:
+        console.print(Text(f"  {line}"), soft_wrap=True)
+    if hidden := lines[SHOWN_LINES:]:
+        console.print(Text(f"  and {len(hidden):,} more; --json has them all"))

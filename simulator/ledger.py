@@ -1,0 +1,35 @@
+"""Counts the writes that reach the API server. A refused write counts too: it costs the server as much."""
+
+import asyncio
+from collections import Counter
+
+from fakes.apiserver.admission import User
+from gpuplane.admission.manifests import AGENT_USER
+from gpuplane.api import names
+from gpuplane.kube.transport import Request
+
+CONTROLLER_USER = f"system:serviceaccount:{names.SYSTEM_NAMESPACE}:gpuplane-controller"
+
+
+class WriteLedger:
+    def __init__(self) -> None:
+        # By anyone, Lease renewals aside.
+        self.total = 0
+        self.last_at = 0.0
+        # By the controllers and agents alone.
+        self.by_resource: Counter[str] = Counter()
+        self.by_device: Counter[str] = Counter()
+
+    def record(self, user: User, request: Request) -> None:
+        resource = request.kind.plural
+        if resource != "leases":
+            self.total += 1
+            self.last_at = asyncio.get_running_loop().time()
+        if user.name in (CONTROLLER_USER, AGENT_USER):
+            self.by_resource[resource] += 1
+            if resource == "gpudevices":
+                self.by_device[request.name] += 1
+
+    def other_than(self, *resources: str) -> int:
+        """The control plane's writes to all other resources."""
+        return sum(count for resource, count in self.by_resource.items() if resource not in resources)

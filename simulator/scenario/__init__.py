@@ -1,0 +1,1 @@
+"""Scenario files: their format, and the plan that a run follows."""

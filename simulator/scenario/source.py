@@ -1,0 +1,41 @@
+"""Reading a user's file, and saying where in it something is wrong."""
+
+import codecs
+from collections.abc import Iterable
+from difflib import get_close_matches
+from pathlib import Path
+
+
+class ScenarioError(Exception):
+    """Bad input. The message has the file, the place and the cause."""
+
+
+def read_text(path: Path, *, max_bytes: int) -> str:
+    """UTF-8, or UTF-16 with its byte order mark; any line endings."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(max_bytes + 1)
+    except (OSError, ValueError) as error:
+        raise ScenarioError(f"{path}: cannot be read: {getattr(error, 'strerror', None) or error}") from None
+    if len(data) > max_bytes:
+        raise ScenarioError(f"{path}: larger than the limit of {max_bytes >> 20} MiB")
+    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ScenarioError(f"{path}:{line}: not UTF-8 text; save the file as UTF-8") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    """The choice most like `word`, whatever its case; "" if there are none."""
+    by_folded = {choice.casefold(): choice for choice in choices}
+    return next(
+        (by_folded[m] for m in get_close_matches(word[:100].casefold(), by_folded, n=1, cutoff=0)), ""
+    )
+
+
+def quoted(text: str) -> str:
+    """A user's text for a message: short, and with no control characters."""
+    return repr(text if len(text) <= 80 else text[:77] + "...")

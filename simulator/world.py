@@ -1,0 +1,121 @@
+"""A simulated cluster: the fakes, with the real controller, webhook and agents running against them."""
+
+import asyncio
+import random
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+from agent.hardware.nvml import NvmlHardware
+from agent.run import run_agent
+from fakes.apiserver.admission import User
+from fakes.apiserver.server import ApiServer, MemoryTransport
+from fakes.kubelet.kubelet import Kubelet
+from fakes.nvml.library import FakeNvml
+from fakes.nvml.machine import Machine
+from fakes.scheduler import Scheduler
+from gpuplane.admission.manifests import AGENT_USER, NODE_NAME_CLAIM, WEBHOOK_SERVICE
+from gpuplane.admission.webhook import Webhook
+from gpuplane.api import names
+from gpuplane.clock import Clock
+from gpuplane.controllers.manager import run_controller
+from gpuplane.controllers.settings import ControllerSettings
+from gpuplane.kube.client import Client
+from gpuplane.tasks import TaskScope
+from simulator.checker import Checker
+from simulator.install import install
+from simulator.ledger import CONTROLLER_USER, WriteLedger
+
+# 2026-01-01T00:00:00Z. Timestamps are part of the digest, so every run starts at the same moment.
+EPOCH = 1_767_225_600
+# Longer than any debounce or retry of the controllers and agents.
+QUIET_SECONDS = 30.0
+# Converging takes some seven writes for each object. Far more means that something writes in a circle.
+MOST_WRITES_PER_OBJECT = 50
+
+
+class NotSettling(Exception):
+    pass
+
+
+@dataclass(slots=True)
+class SimNode:
+    kubelet: Kubelet
+    # The agent's connection to the API server, and its NVML.
+    link: MemoryTransport
+    nvml: FakeNvml
+    agent: asyncio.Task[object] | None = None
+
+    @property
+    def machine(self) -> Machine:
+        return self.kubelet.machine
+
+
+class World:
+    def __init__(self, scope: TaskScope, *, seed: int, settings: ControllerSettings) -> None:
+        loop = asyncio.get_running_loop()
+        self.scope = scope
+        self.settings = settings
+        self.clock = Clock(now=lambda: EPOCH + loop.time(), rng=random.Random(f"jitter/{seed}"))
+        self.server = ApiServer(clock=self.clock, rng=random.Random(f"server/{seed}"))
+        self.ledger = WriteLedger()
+        self.server.on_write = self.ledger.record
+        self.checker = Checker(self.server.storage)
+        self.admin = self.client("admin")
+        self.nodes: dict[str, SimNode] = {}
+        self.controllers: dict[str, asyncio.Task[object]] = {}
+
+    @classmethod
+    @asynccontextmanager
+    async def running(cls, *, seed: int, settings: ControllerSettings) -> AsyncIterator["World"]:
+        """An installed cluster with no nodes. If any part of it crashes, the block ends with that error."""
+        async with TaskScope() as scope:
+            world = cls(scope, seed=seed, settings=settings)
+            await install(world.admin)
+            webhook = Webhook(client=world.client("webhook"), taint_key=settings.taint_key)
+            scope.spawn(webhook.run())
+            await webhook.wait_ready()
+            world.server.admission.services[names.SYSTEM_NAMESPACE, WEBHOOK_SERVICE] = webhook.review
+            scope.spawn(Scheduler(world.client("scheduler")).run())
+            world.start_controller("controller-0")
+            yield world
+
+    def client(self, user: str) -> Client:
+        return Client(self.server.connect(User(user)), clock=self.clock)
+
+    def start_controller(self, identity: str) -> None:
+        work = run_controller(client=self.client(CONTROLLER_USER), settings=self.settings, identity=identity)
+        self.controllers[identity] = self.scope.spawn(work)
+
+    async def add_node(self, machine: Machine, labels: Mapping[str, str]) -> SimNode:
+        client = self.client(f"system:node:{machine.name}")
+        kubelet = Kubelet(
+            machine, client=client, scope=self.scope, labels={names.PRESENT_LABEL: "true", **labels}
+        )
+        self.checker.watch(kubelet)
+        link = self.server.connect(User(AGENT_USER, {NODE_NAME_CLAIM: [machine.name]}))
+        node = self.nodes[machine.name] = SimNode(kubelet, link, FakeNvml(machine))
+        await kubelet.register()
+        self.start_agent(node)
+        return node
+
+    def start_agent(self, node: SimNode) -> None:
+        work = run_agent(
+            client=Client(node.link, clock=self.clock),
+            node=node.machine.name,
+            hardware=NvmlHardware(node.nvml, node.machine),
+            kubelet=node.kubelet.devices,
+        )
+        node.agent = self.scope.spawn(work)
+
+    async def settle(self) -> None:
+        """Wait until nothing but the Lease has been written for a while."""
+        loop = asyncio.get_running_loop()
+        began, writes_before = loop.time(), self.ledger.total
+        while (remaining := max(began, self.ledger.last_at) + QUIET_SECONDS - loop.time()) > 0.001:
+            await asyncio.sleep(min(remaining, 5))
+            objects = sum(len(table.records) for table in self.server.storage.tables.values())
+            if (writes := self.ledger.total - writes_before) > MOST_WRITES_PER_OBJECT * objects:
+                raise NotSettling(
+                    f"the cluster does not settle: {writes} writes to {objects} objects, and more follow"
+                )
