@@ -377,4 +377,4 @@ spec:
         - spec
         x-kubernetes-validations:
         - rule: size(self.metadata.name) <= 63
-          message: a pool's name has at most 63 characters, as it becomes a resource name and a label
+          message: 'a pool''s name has at most 63 characters: it is a resource name and a label too'

@@ -376,7 +376,7 @@ spec:
         - spec
         x-kubernetes-validations:
         - rule: size(self.metadata.name) <= 63
-          message: a pool's name has at most 63 characters, as it becomes a resource name and a label
+          message: 'a pool''s name has at most 63 characters: it is a resource name and a label too'
         - rule: '!has(self.spec.scheduling.taints) || size(self.spec.scheduling.taints) == 0'
           message: spec.scheduling.taints is for a ClusterGPUPool only, since taints affect other tenants; remove
             it

@@ -109,8 +109,9 @@ def _facts(report: Report) -> Table:
         "Tenants": f"{len(report.pools):,} pools, {report.namespaces:,} namespaces",
         "Pods": f"{pods.running:,} running, {pods.succeeded:,} succeeded, {pods.pending:,} pending, "
         f"{pods.failed:,} failed, {pods.denied:,} denied",
-        "Writes": f"{report.control_plane_writes:,} by controllers and agents; {writes.when_settled} once settled\n"
-        f"until assigned: at most {writes.most_per_device} per GPU, {writes.others_per_node:g} others per node",
+        "Writes": f"{report.control_plane_writes:,} by controllers and agents, Lease renewals included\n"
+        f"until assigned: at most {writes.most_per_device} per GPU, and {writes.others_per_node:g} others "
+        f"per node; once settled: {writes.when_settled}",
         "Time": f"{_clock(report.virtual_seconds)} simulated in {report.wall_seconds:.1f} s",
         "Digest": report.digest,
     }.items():

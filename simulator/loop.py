@@ -8,7 +8,7 @@ import asyncio
 import logging
 import sys
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextvars import Context
 from typing import Any, TypeVar
 
@@ -25,19 +25,23 @@ class Deadlock(Exception):
     """Every task waits, and no timer is left that could wake one."""
 
 
-class VirtualLoop(asyncio.AbstractEventLoop):
+def run_virtually(main: Coroutine[Any, Any, T], *, tick: Callable[[], None] = lambda: None) -> T:
+    """Run `main` to its end on a new loop. `tick` is called now and then, and must schedule nothing."""
+    return _VirtualLoop()._drive(main, tick)  # type: ignore[abstract]  # It has no sockets or processes.
+
+
+class _VirtualLoop(asyncio.AbstractEventLoop):
     def __init__(self) -> None:
         self._environment = simpy.Environment()
         self._now = 0.0
         self._ready: deque[asyncio.Handle] = deque()
 
-    def drive(self, main: Coroutine[Any, Any, T], *, tick: Callable[[], None] = lambda: None) -> T:
-        """Run `main` to its end. `tick` is called now and then, and must not touch the loop."""
+    def _drive(self, main: Coroutine[Any, Any, T], tick: Callable[[], None]) -> T:
         hooks = sys.get_asyncgen_hooks()
-        sys.set_asyncgen_hooks(finalizer=lambda generator: self.create_task(generator.aclose()) and None)
+        sys.set_asyncgen_hooks(finalizer=self._close_generator)
         asyncio._set_running_loop(self)
         try:
-            task = self.create_task(main)
+            task: asyncio.Task[T] = self.create_task(main)
             ready, steps = self._ready, 0
             while ready or not task.done():
                 if not ready:
@@ -54,6 +58,9 @@ class VirtualLoop(asyncio.AbstractEventLoop):
         finally:
             asyncio._set_running_loop(None)
             sys.set_asyncgen_hooks(*hooks)
+
+    def _close_generator(self, generator: AsyncGenerator[Any, Any]) -> None:
+        self.create_task(generator.aclose())
 
     def _advance(self) -> None:
         try:

@@ -18,7 +18,7 @@ from gpuplane.kube.informer import Informer
 from gpuplane.kube.pools import PoolCache
 from simulator import report
 from simulator.actors import Actors
-from simulator.loop import VirtualLoop
+from simulator.loop import run_virtually
 from simulator.report import PodCounts, PoolResult, Report, WriteCounts
 from simulator.scenario.plan import Plan
 from simulator.scenario.source import ScenarioError
@@ -48,7 +48,7 @@ def run_plan(plan: Plan, *, on_progress: Callable[[Progress], None] | None = Non
             on_progress(progress)
 
     with _rare_collections(), _logged_errors(run.failures):
-        result = VirtualLoop().drive(run.execute(), tick=tick)
+        result = run_virtually(run.execute(), tick=tick)
     result.wall_seconds = round(time.perf_counter() - started, 3)
     return result
 

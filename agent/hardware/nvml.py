@@ -91,7 +91,8 @@ class NvmlHardware:
             mode = unless(pynvml.NVML_ERROR_NOT_SUPPORTED, nvml.nvmlDeviceGetMigMode, handle)
             hardware = hardware or self._describe(handle, uuid, mig_capable=mode is not None)
         except pynvml.NVMLError as error:
-            return hardware and Gpu(hardware, fault=explain(error.value, "validation failed").problem)
+            fault = explain(error.value, "validation failed").problem
+            return Gpu(hardware, fault=fault) if hardware else None
         return Gpu(hardware, mig_enabled=mode is not None and mode[0] == pynvml.NVML_DEVICE_MIG_ENABLE)
 
     def _describe(self, handle: Any, uuid: str, *, mig_capable: bool) -> Hardware:

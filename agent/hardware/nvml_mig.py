@@ -87,7 +87,7 @@ class MigGpu:
         if len(partitions) != profile.capacity:
             raise Obstacle(
                 "MigIncomplete",
-                f"only {len(partitions)} of {profile.capacity} instances of {profile.name} are usable; reset the GPU",
+                f"only {len(partitions)} of {profile.capacity} {profile.name} instances work; reset the GPU",
             )
         return partitions
 

@@ -152,7 +152,7 @@ class Admission:
         self._chains.clear()
 
     async def mutate(self, attempt: Attempt) -> None:
-        """Patches `attempt.new`. A webhook that asks for it is called again if a later one changed the object."""
+        """Patches `attempt.new`. A webhook that asks is called again if a later one changed the object."""
         called: list[_Gate] = []
         outdated: list[_Gate] = []
         for webhook in self._chain(attempt).mutating:

@@ -5,6 +5,7 @@ from typing import Any
 
 from fakes.apiserver.schema import Schema
 from gpuplane.api import core
+from gpuplane.api.meta import Kind
 
 Json = dict[str, Any]
 
@@ -34,8 +35,18 @@ class Resource:
 
 
 def built_in() -> list[Resource]:
-    kinds = [core.NAMESPACE, core.NODE, core.POD, core.EVENT, core.LEASE, *core.INSTALL_KINDS.values()]
-    selectable = {"pods": ("spec.nodeName", "status.phase"), "events": ("reason", "involvedObject.name")}
+    kinds: list[Kind[Any]] = [
+        core.NAMESPACE,
+        core.NODE,
+        core.POD,
+        core.EVENT,
+        core.LEASE,
+        *core.INSTALL_KINDS.values(),
+    ]
+    selectable: dict[str, tuple[str, ...]] = {
+        "pods": ("spec.nodeName", "status.phase"),
+        "events": ("reason", "involvedObject.name"),
+    }
     return [
         Resource(
             kind.api_version,

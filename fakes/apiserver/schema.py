@@ -23,7 +23,7 @@ class Schema:
         if unknown := source.keys() - {*_BOUNDS, *_STRUCTURE, *_WITHOUT_EFFECT, _RULES}:
             raise NotImplementedError(f"the in-memory API server does not enforce {sorted(unknown)}")
         self._source = source
-        self._type = _TYPES[source["type"]]
+        self._type: Any = _TYPES[source["type"]]
         properties = source.get("properties", {})
         self._properties = {name: Schema(child) for name, child in properties.items()}
         self._defaults = {name: child["default"] for name, child in properties.items() if "default" in child}
@@ -42,7 +42,7 @@ class Schema:
 
         What equals `old` is passed over, as the real server lets an unchanged field stand.
         """
-        if type(value) is not self._type:
+        if value.__class__ is not self._type:
             return [("", f"Invalid value: {value!r}: must be of type {self._source['type']}")]
         if value == old:
             return []

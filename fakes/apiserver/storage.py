@@ -1,4 +1,4 @@
-"""All tables under one resource version, and what follows from a change: new kinds, and garbage collection."""
+"""All tables under one resource version, and what follows from a change: new kinds, and deletions."""
 
 from collections.abc import Callable, Iterator
 

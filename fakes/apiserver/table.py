@@ -142,7 +142,8 @@ class Table:
 
     def _reindex(self, key: str, old: Record | None, new: Record | None) -> None:
         for attribute, index in self._indexes.items():
-            before, after = old and old.attributes.get(attribute), new and new.attributes.get(attribute)
+            before = old.attributes.get(attribute) if old else None
+            after = new.attributes.get(attribute) if new else None
             if old and new and before == after:
                 continue
             if old:
@@ -155,7 +156,8 @@ class Table:
     def _notify(self, change: Change) -> None:
         old, new = change.old, change.new
         for attribute, by_value in self._watchers.items():
-            before, after = old and old.attributes.get(attribute), new and new.attributes.get(attribute)
+            before = old.attributes.get(attribute) if old else None
+            after = new.attributes.get(attribute) if new else None
             for value in (after,) if before == after else (before, after):
                 for watcher in by_value.get(value, ()):
                     watcher.notice(change)

@@ -1,4 +1,4 @@
-"""The kubelet's side of the API: it registers its Node, publishes allocatable, and runs the Pods bound to it."""
+"""The kubelet's side of the API: it registers its Node, publishes allocatable, and runs its Pods."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping

@@ -26,7 +26,7 @@ LIVE_SECONDS = 2.0
 
 
 class Lookup:
-    """A `fresh_` method asks the API server. Past the rate limit, or on a failure, it answers from the cache."""
+    """A `fresh_` method asks the API server. Past the rate limit, or on a failure, the cache answers."""
 
     def __init__(self, client: Client) -> None:
         self.pools = PoolCache(client)

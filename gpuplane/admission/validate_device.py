@@ -27,7 +27,8 @@ def _refusal(device: Device, claim: PoolClaim, named: list[Pool]) -> str:
     pools = [pool for pool in named if pool.ref.claim == claim]
     if not pools:
         if named:
-            return f"{claim.name} is a {named[0].ref.kind.name}; use the annotation {named[0].ref.claim.annotation}"
+            other = named[0].ref
+            return f"{claim.name} is a {other.kind.name}; use the annotation {other.claim.annotation}"
         return f"there is no {claim}; create the pool first, or correct its name"
     status = device.status
     if status.hardware is None:

@@ -21,9 +21,11 @@ Column = tuple[str, str, str]
 
 HEADER = "# Generated from gpuplane/api by `make generate`. Do not edit.\n"
 
+KINDS: list[Kind[Any]] = [GPU_POOL, CLUSTER_GPU_POOL, GPU_DEVICE, node_state.GPU_NODE_STATE]
+
 _SHORT_NAME = rule(
     f"size(self.metadata.name) <= {names.MAX_LABEL_VALUE}",
-    f"a pool's name has at most {names.MAX_LABEL_VALUE} characters, as it becomes a resource name and a label",
+    f"a pool's name has at most {names.MAX_LABEL_VALUE} characters: it is a resource name and a label too",
 )
 _NO_TAINTS = rule(
     "!has(self.spec.scheduling.taints) || size(self.spec.scheduling.taints) == 0",

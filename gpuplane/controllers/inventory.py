@@ -16,7 +16,7 @@ from gpuplane.kube.queue import WorkQueue
 
 
 class Inventory:
-    """Keyed by node. It never deletes: devices outlive a broken driver, and go with the Node that owns them."""
+    """Keyed by node. It never deletes: devices outlive a broken driver, and go with their Node."""
 
     def __init__(self, context: Context, planner: Planner) -> None:
         self.queue: WorkQueue[str] = WorkQueue("inventory", self._reconcile)

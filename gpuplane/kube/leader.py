@@ -20,7 +20,7 @@ class LeadershipLost(Exception):
 
 
 class LeaderElector:
-    """Compares no clocks between machines: a Lease has expired once we have seen it unchanged for its term."""
+    """Compares no two clocks: a Lease has expired once we have seen it unchanged for its term."""
 
     def __init__(
         self, client: Client, *, namespace: str, name: str, identity: str, lease_seconds: int = LEASE_SECONDS

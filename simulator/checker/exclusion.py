@@ -7,7 +7,7 @@ from typing import NamedTuple
 from fakes.apiserver.storage import Storage
 from fakes.apiserver.table import decode
 from fakes.kubelet.kubelet import Kubelet
-from fakes.nvml.machine import FakeGpu, Process
+from fakes.nvml.machine import ComputeInstance, FakeGpu, Process
 from simulator.checker.terms import CLUSTER, offers
 
 
@@ -60,8 +60,9 @@ class ExclusionCheck:
 
 
 def _overcrowded(gpu: FakeGpu, node: str, terms: dict[Process, _Terms | None]) -> Iterator[str]:
-    for device in (gpu, *gpu.mig_devices()):
+    devices: list[FakeGpu | ComputeInstance] = [gpu, *gpu.mig_devices()]
+    for device in devices:
         slices = [t.slices for process in device.processes if (t := terms.get(process))]
         if slices and len(slices) > min(slices):
             owners = sorted(process.owner for process in device.processes)
-            yield f"a unit is held twice: {device.uuid} on {node} has room for {min(slices)}, and runs {owners}"
+            yield f"a unit is held twice: {device.uuid} on {node} takes {min(slices)}, and runs {owners}"

@@ -81,7 +81,7 @@ class StatusCheck:
                     yield f"is Assigned, but the GPU is not laid out as {resource}"
         offered = self._offered(node, hardware["uuid"], healthy_only=not expected)
         if offered != expected:
-            yield f"is {status['state']} and should be offered as {dict(expected)}, but the kubelet has {dict(offered)}"
+            yield f"is {status['state']}, which means {dict(expected)}, but the kubelet has {dict(offered)}"
         if asked and status["state"] != "Assigned":
             yield from self._excuse(status, self._by_resource.get(asked[0]))
 
@@ -90,7 +90,8 @@ class StatusCheck:
         if self._offers[0] != node:
             kubelet = self._kubelets[node]
             self._offers = node, offers(kubelet, healthy_only=False), offers(kubelet, healthy_only=True)
-        return self._offers[2 if healthy_only else 1].get(uuid, Counter())
+        _, listed, healthy = self._offers
+        return (healthy if healthy_only else listed).get(uuid, Counter())
 
     def _excuse(self, status: Json, pool: Json | None) -> Iterator[str]:
         """A GPU may be held back, but only for a cause that it names and that its pool can give."""

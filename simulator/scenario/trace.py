@@ -65,7 +65,7 @@ def _find_header(path: Path, text: str) -> tuple[str, int, list[str]]:
             if len(missing) < len(closest[1]):
                 closest = number, missing
     raise ScenarioError(
-        f"{path}:{closest[0]}: the header lacks {', '.join(closest[1])}; a trace has the columns {', '.join(COLUMNS)}"
+        f"{path}:{closest[0]}: the header lacks {', '.join(closest[1])}; it needs {', '.join(COLUMNS)}"
     )
 
 
@@ -83,7 +83,8 @@ def _seconds(column: str, text: str, separator: str) -> float:
         r"[1-9][0-9]{0,2}[.,][0-9]{3}" if separator == ";" else r"[1-9][0-9]{0,2},[0-9]{3}", text
     ):
         raise ValueError(
-            f"{column}: {quoted(text)} may be thousands or a fraction; write it without grouping, or with other than three decimals"
+            f"{column}: {quoted(text)} may be thousands or a fraction; "
+            "write it without grouping, or with other than three decimals"
         )
     try:
         return parse_seconds(text.replace(",", ".") if text.count(",") == 1 else text)

@@ -170,6 +170,6 @@ class _Seats:
         if selector and not selector.matches(self._node.metadata.labels):
             return Problem(
                 "NodeSelectorMismatch",
-                f"its node does not match spec.nodeSelector of {pool.ref}; label the node or change the selector",
+                f"its node does not match spec.nodeSelector of {pool.ref}; change the one or the other",
             )
         return None

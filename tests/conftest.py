@@ -1,0 +1,63 @@
+"""Runs `async def` tests: on virtual time, or on a real loop when a fixture talks to real components.
+
+A fixture that needs the loop returns an `Opener`, which is entered inside the test's own task.
+"""
+
+import asyncio
+import inspect
+import logging
+from contextlib import AsyncExitStack
+
+import pytest
+from hypothesis import settings
+
+from gpuplane.controllers.settings import ControllerSettings
+from simulator.loop import run_virtually
+from tests.support.cluster import Cluster
+from tests.support.opener import Opener
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
+settings.load_profile("seeded")
+
+# A test that waits for something that never comes fails after this long, instead of hanging.
+VIRTUAL_LIMIT = 6 * 3600
+REAL_LIMIT = 180
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("real"):
+            # One worker runs them all, so that they share one control plane.
+            item.add_marker(pytest.mark.xdist_group("real"))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    test = pyfuncitem.obj
+    if not inspect.iscoroutinefunction(test):
+        return None
+    real = pyfuncitem.get_closest_marker("real")
+
+    async def run():
+        async with asyncio.timeout(REAL_LIMIT if real else VIRTUAL_LIMIT), AsyncExitStack() as stack:
+            arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(test).parameters}
+            for name, value in arguments.items():
+                if isinstance(value, Opener):
+                    arguments[name] = await stack.enter_async_context(value.open())
+            await test(**arguments)
+
+    (asyncio.run if real else run_virtually)(run())
+    return True
+
+
+@pytest.fixture
+def controller_settings():
+    return ControllerSettings()
+
+
+@pytest.fixture
+def cluster(controller_settings, caplog):
+    """A simulated cluster. The test fails if the checker objects at its end, or if anything logs an error."""
+    yield Opener(lambda: Cluster.running(controller_settings))
+    assert [r.getMessage() for r in caplog.get_records("call") if r.levelno >= logging.ERROR] == []
