@@ -37,7 +37,7 @@ def pytest_pyfunc_call(pyfuncitem):
     test = pyfuncitem.obj
     if not inspect.iscoroutinefunction(test):
         return None
-    real = pyfuncitem.get_closest_marker("real")
+    real = pyfuncitem.get_closest_marker("real") or pyfuncitem.get_closest_marker("sockets")
 
     async def run():
         async with asyncio.timeout(REAL_LIMIT if real else VIRTUAL_LIMIT), AsyncExitStack() as stack:

@@ -19,6 +19,9 @@ from gpuplane.kube.transport import JSON_PATCH
 # A webhook server: it takes a path and an AdmissionReview, and returns one.
 Service = Callable[[str, bytes], Awaitable[bytes]]
 
+# Another write can land while a verdict is on its way back, as on a network.
+WEBHOOK_SECONDS = 0.001
+
 _CODES = {"Forbidden": 403, "Unauthorized": 401, "Invalid": 422}
 
 
@@ -207,6 +210,7 @@ class Admission:
         review = encode({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "request": request})
         async with asyncio.timeout(webhook.config.get("timeoutSeconds", 10)):
             response: Json = decode(await service(address["path"], review))["response"]
+            await asyncio.sleep(WEBHOOK_SECONDS)
         if response["uid"] != uid:
             raise ValueError("the response is for another request")
         return response

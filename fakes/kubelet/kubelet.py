@@ -12,6 +12,7 @@ from fakes.kubelet.runtime import RunningPod, StartError
 from fakes.nvml.machine import Machine
 from gpuplane.api.core import NODE, POD, Pod
 from gpuplane.api.meta import Object
+from gpuplane.api.names import node_label_value
 from gpuplane.kube.client import Client, Scope
 from gpuplane.kube.errors import AlreadyExists, ApiError, Conflict, Invalid, NotFound
 from gpuplane.kube.informer import Informer
@@ -46,7 +47,9 @@ class Kubelet:
             "conditions": [{"type": "Ready", "status": "True"}],
         }
         manifest = NODE.manifest(
-            name, metadata={"labels": {"kubernetes.io/hostname": name, **self._labels}}, status=status
+            name,
+            metadata={"labels": {"kubernetes.io/hostname": node_label_value(name), **self._labels}},
+            status=status,
         )
         await _persist(lambda: self._client.create(_NODE, manifest))
         pods = Informer(self._client, POD, Scope(fields=f"spec.nodeName={name}"), from_server_cache=True)

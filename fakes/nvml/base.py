@@ -36,8 +36,8 @@ class NvmlBase:
             raise AttributeError(f"the fake NVML has no {name}")
         return value
 
-    def fail_call(self, error: BaseException, *, after: int = 0) -> None:
-        """Let `after` calls through, then raise `error` once."""
+    def fail_call(self, error: BaseException | None, *, after: int = 0) -> None:
+        """Let `after` calls through, then raise `error` once. None calls that off."""
         self._calls_until_failure, self._failure = after, error
 
     def _enter(self, gpu: FakeGpu | None = None) -> None:

@@ -14,7 +14,8 @@ from gpuplane.kube.transport import JSON, RawEvent, Request
 
 # The API server gives up on a request after 60 s; wait for its answer rather than race it.
 REQUEST_SECONDS = 70.0
-# A healthy watch carries a bookmark every minute. Two missed ones mean a dead connection.
+# A watch that is silent this long may be on a dead connection, so it is ended and the caller opens
+# another. That is no error: bookmarks usually come each minute, but none do on a kind that never changes.
 WATCH_IDLE_SECONDS = 150.0
 CONNECT_SECONDS = 10.0
 
@@ -79,6 +80,8 @@ class HttpTransport:
                     if failure:
                         status = msgspec.json.decode(failure[1], type=_Status)
                         raise api_error(status.code, status.reason, status.message)
+        except aiohttp.SocketTimeoutError:
+            return
         except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError) as error:
             raise self._unreachable(error) from error
 

@@ -125,13 +125,18 @@ async def test_entering_and_leaving_a_selector_are_addition_and_deletion(api):
 
 async def test_a_bookmark_carries_a_quiet_watch_past_other_changes(api):
     start = (await add(api, "a")).metadata.resource_version
-    newer = await add(api, "b")
-    scope = Scope(api.name, fields="metadata.name=a")
+    await label(api, "a", x="1")
+    events = []
     # The real server sends one two seconds before the end, and then ends the stream by itself.
-    events = [e async for batch in api.client.watch(GPU_POOL, scope, after=start, seconds=5) for e in batch]
-    assert {type for type, _ in events} == {"BOOKMARK"}
+    async for batch in api.client.watch(
+        GPU_POOL, Scope(api.name, fields="metadata.name=a"), after=start, seconds=6
+    ):
+        if not events:
+            unseen = await add(api, "b")
+        events += batch
+    assert [type for type, _ in events] == ["MODIFIED"] + ["BOOKMARK"] * max(1, len(events) - 1)
     bookmark = msgspec.json.decode(events[-1][1], type=Object).metadata.resource_version
-    assert int(bookmark) >= int(newer.metadata.resource_version)
+    assert int(bookmark) >= int(unseen.metadata.resource_version)
 
 
 async def test_a_watch_from_forgotten_history_is_gone(api):

@@ -1,0 +1,106 @@
+"""`make bench`: the simulator's speed, memory and writes against their targets. Exits 1 on a miss."""
+
+import os
+import subprocess
+import sys
+import time
+from typing import NamedTuple
+
+import msgspec
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from benchmarks import write_cost
+from simulator.report import Report
+
+# About what scale-100k writes in all: controllers, agents, kubelets, scheduler, administrator and tenants.
+FULL_SIZE_WRITES = 650_000
+GIB = 1 << 30
+
+
+class Run(NamedTuple):
+    report: Report
+    # Of the whole process, from its start to its exit.
+    seconds: float
+    peak_bytes: int
+
+
+class Figure(NamedTuple):
+    title: str
+    value: float
+    at_least: float | None = None
+    at_most: float | None = None
+
+    @property
+    def met(self) -> bool:
+        too_low = self.at_least is not None and self.value < self.at_least
+        return not too_low and (self.at_most is None or self.value <= self.at_most)
+
+    @property
+    def target(self) -> str:
+        if self.at_least is not None:
+            return f"at least {self.at_least:g}"
+        return "" if self.at_most is None else f"at most {self.at_most:g}"
+
+
+def simulate(scenario: str) -> Run:
+    """In a process of its own, as a user runs it."""
+    print(f"running {scenario}", file=sys.stderr)
+    began = time.perf_counter()
+    command = [sys.executable, "-m", "gpuplane", "sim", "run", scenario, "-o", "json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        assert process.stdout
+        output = process.stdout.read()
+        usage = os.wait4(process.pid, 0)[2]
+    seconds = time.perf_counter() - began
+    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return Run(msgspec.json.decode(output, type=Report), seconds, peak)
+
+
+def figures() -> list[Figure]:
+    print("measuring a real API server", file=sys.stderr)
+    cost = write_cost.measure()
+    demo, tenth, full = map(simulate, ("demo", "scale-10k", "scale-100k"))
+    writes = full.report.writes
+    return [
+        Figure("Real API server and etcd: CPU per write, ms", cost.cpu_seconds * 1000),
+        Figure("Real API server and etcd: wall time per write, ms", cost.wall_seconds * 1000),
+        Figure("demo: seconds", demo.seconds),
+        Figure("scale-10k: seconds", tenth.seconds),
+        Figure("scale-10k: peak GiB", tenth.peak_bytes / GIB),
+        Figure("scale-100k: seconds", full.seconds),
+        Figure("scale-100k: peak GiB", full.peak_bytes / GIB, at_most=4),
+        Figure("scale-100k: violations", len(full.report.violations), at_most=0),
+        Figure("scale-100k: GPUs assigned", full.report.assigned_devices, at_least=100_000),
+        Figure("scale-100k: Pods running", full.report.pods.running, at_least=20_000),
+        Figure(
+            "Times faster than the real server's CPU time",
+            FULL_SIZE_WRITES * cost.cpu_seconds / full.seconds,
+            at_least=10,
+        ),
+        Figure(
+            "Times faster than its wall time on all cores",
+            FULL_SIZE_WRITES * cost.wall_seconds / full.seconds,
+        ),
+        # Without start-up, which would flatter the ratio.
+        Figure("Ten times the fleet: time", full.report.wall_seconds / tenth.report.wall_seconds, at_most=12),
+        Figure("Ten times the fleet: memory", full.peak_bytes / tenth.peak_bytes, at_most=12),
+        Figure("Most writes to one GPUDevice", writes.most_per_device, at_most=4),
+        Figure("Other writes per node", writes.others_per_node, at_most=8),
+        Figure("Writes once settled, besides the Lease", writes.when_settled, at_most=0),
+    ]
+
+
+def main() -> None:
+    measured = figures()
+    table = Table("Figure", "Measured", "Target", "", box=box.SIMPLE_HEAD)
+    for figure in measured:
+        verdict = figure.target and ("met" if figure.met else "MISSED")
+        table.add_row(figure.title, f"{round(figure.value, 2):,g}", figure.target, verdict)
+    Console(width=110).print(table)
+    sys.exit(0 if all(figure.met for figure in measured) else 1)
+
+
+if __name__ == "__main__":
+    main()

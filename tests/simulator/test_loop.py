@@ -1,0 +1,27 @@
+import asyncio
+
+import pytest
+
+from gpuplane.tasks import forever
+from simulator.loop import Deadlock, run_virtually
+
+
+async def test_timers_fire_by_time_and_then_in_the_order_set():
+    loop, fired = asyncio.get_running_loop(), []
+    for name, delay in (("late", 365 * 86400), ("first", 5), ("second", 5), ("cancelled", 1)):
+        handle = loop.call_later(delay, lambda name=name: fired.append((name, loop.time())))
+    handle.cancel()
+    loop.call_at(-1, fired.append, "overdue")
+    await asyncio.sleep(366 * 86400)
+    assert fired == ["overdue", ("first", 5), ("second", 5), ("late", 365 * 86400)]
+
+
+async def test_a_blocking_call_gives_its_result_or_its_error():
+    assert await asyncio.to_thread(divmod, 7, 2) == (3, 1)
+    with pytest.raises(ZeroDivisionError):
+        await asyncio.to_thread(divmod, 7, 0)
+
+
+def test_waiting_for_nothing_is_a_deadlock_and_not_a_hang():
+    with pytest.raises(Deadlock):
+        run_virtually(forever())
