@@ -31,9 +31,10 @@ def read_text(path: Path, *, max_bytes: int) -> str:
 def nearest(word: str, choices: Iterable[str]) -> str:
     """The choice most like `word`, whatever its case; "" if there are none."""
     by_folded = {choice.casefold(): choice for choice in choices}
-    return next(
-        (by_folded[m] for m in get_close_matches(word[:100].casefold(), by_folded, n=1, cutoff=0)), ""
-    )
+    word = word[:100].casefold()
+    # A word that was cut short, such as H100, is nearer to its whole than to H200.
+    begun = [choice for choice in by_folded if choice.startswith(word)]
+    return next((by_folded[m] for m in get_close_matches(word, begun or by_folded, n=1, cutoff=0)), "")
 
 
 def quoted(text: str) -> str:

@@ -30,8 +30,8 @@ def test_a_run_prints_a_summary_shows_progress_and_writes_its_report(write, tmp_
     report = json.loads((tmp_path / "out.json").read_text())
     assert done.returncode == 0 and "GPUs assigned" in done.stderr
     assert all(text in done.stdout for text in ("[bold]my fleet", "OK: no violations", report["digest"]))
-    promised = "ok violations nodes devices assignedDevices namespaces pools pods controlPlaneWrites virtualSeconds wallSeconds"
-    assert report.keys() >= set(promised.split())
+    promised = "ok violations nodes devices assignedDevices namespaces pools pods controlPlaneWrites"
+    assert report.keys() >= {*promised.split(), "virtualSeconds", "wallSeconds"}
     assert report["pools"]["mig"].keys() >= {"total", "used", "available", "peakUsed"}
     assert report["pods"].keys() == {"created", "running", "pending", "succeeded", "failed", "denied"}
 
@@ -45,7 +45,9 @@ def test_the_same_seed_gives_the_same_digest_in_any_process(write):
 
 
 def test_a_violation_exits_1(write):
-    planted = "import gpuplane.controllers.pool.status as s, gpuplane.cli.main as m; s.units_of = lambda *_: 1; m.main()"
+    planted = (
+        "import gpuplane.controllers.pool.status as s; s.units_of = lambda *_: 1; import gpuplane.__main__"
+    )
     done = subprocess.run(
         [sys.executable, "-c", planted, "sim", "run", write(SCENARIO)], capture_output=True, text=True
     )

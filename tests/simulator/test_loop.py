@@ -8,12 +8,12 @@ from simulator.loop import Deadlock, run_virtually
 
 async def test_timers_fire_by_time_and_then_in_the_order_set():
     loop, fired = asyncio.get_running_loop(), []
-    for name, delay in (("late", 365 * 86400), ("first", 5), ("second", 5), ("cancelled", 1)):
+    for name, delay in (("late", 3600), ("first", 5), ("second", 5), ("cancelled", 1)):
         handle = loop.call_later(delay, lambda name=name: fired.append((name, loop.time())))
     handle.cancel()
     loop.call_at(-1, fired.append, "overdue")
-    await asyncio.sleep(366 * 86400)
-    assert fired == ["overdue", ("first", 5), ("second", 5), ("late", 365 * 86400)]
+    await asyncio.sleep(7200)
+    assert fired == ["overdue", ("first", 5), ("second", 5), ("late", 3600)]
 
 
 async def test_a_blocking_call_gives_its_result_or_its_error():

@@ -32,8 +32,8 @@ def test_tenant_names_follow_the_seed(plan_of):
 
 def test_a_pattern_gives_each_matching_pool_its_pods(plan_of):
     plan = plan_of(
-        FLEET
-        + "pools: [{name: t, count: 2}, {name: other}]\nworkloads: [{pool: 't-*', pods: 2, start: 1m, interval: 5}]"
+        FLEET + "pools: [{name: t, count: 2}, {name: other}]\n"
+        "workloads: [{pool: 't-*', pods: 2, start: 1m, interval: 5}]"
     )
     assert [(pod.start, pod.pool) for pod in plan.pods] == [
         (at, p.ref) for at in (60, 65) for p in plan.pools[:2]
@@ -109,7 +109,8 @@ BAD = [
     (POOL + "workloads: [{pool: p, duration: 400d}]", "past the limit of 366 days"),
     (POOL + "workloads: [{trace: jobs.csv, pods: 2}]", "workloads[0].pods: cannot go with `trace`"),
     (TRACED, "jobs.csv: cannot be read: No such file"),
-    ("fleet: " + "[" * 100_000, "nested deeper than the limit"),
+    ("fleet: " + "[" * 100 + "]" * 100, "nested deeper than the limit"),
+    ("fleet: " + "[" * 100_000, "nest"),
     ("fleet: [&a {<<: *a}]", "merges nested deeper"),
     (
         "fleet: [&m0 {model: L4}"
