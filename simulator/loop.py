@@ -9,9 +9,10 @@ import logging
 import sys
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Coroutine
-from contextvars import Context
+from contextvars import Context, copy_context
 from typing import Any, TypeVar
 
+import msgspec
 import simpy
 
 log = logging.getLogger(__name__)
@@ -30,11 +31,26 @@ def run_virtually(main: Coroutine[Any, Any, T], *, tick: Callable[[], None] = la
     return _VirtualLoop()._drive(main, tick)  # type: ignore[abstract]  # It has no sockets or processes.
 
 
+class _Call(msgspec.Struct):
+    """In place of `asyncio.Handle`, which takes several times as long to make and run."""
+
+    callback: Callable[..., object] | None
+    args: tuple[Any, ...]
+    context: Context
+
+    def cancel(self) -> None:
+        """SimPy cannot withdraw an event, so a cancelled timer is skipped when its time comes."""
+        self.callback, self.args = None, ()
+
+    def cancelled(self) -> bool:
+        return self.callback is None
+
+
 class _VirtualLoop(asyncio.AbstractEventLoop):
     def __init__(self) -> None:
         self._environment = simpy.Environment()
         self._now = 0.0
-        self._ready: deque[asyncio.Handle] = deque()
+        self._ready: deque[_Call] = deque()
 
     def _drive(self, main: Coroutine[Any, Any, T], tick: Callable[[], None]) -> T:
         hooks = sys.get_asyncgen_hooks()
@@ -47,9 +63,9 @@ class _VirtualLoop(asyncio.AbstractEventLoop):
                 if not ready:
                     self._advance()
                     continue
-                handle = ready.popleft()
-                if not handle._cancelled:
-                    handle._run()
+                call = ready.popleft()
+                if call.callback:
+                    call.context.run(call.callback, *call.args)
                 steps += 1
                 if steps == STEPS_PER_TICK:
                     steps = 0
@@ -77,21 +93,21 @@ class _VirtualLoop(asyncio.AbstractEventLoop):
 
     def call_soon(  # type: ignore[override]
         self, callback: Callable[..., object], *args: Any, context: Context | None = None
-    ) -> asyncio.Handle:
-        handle = asyncio.Handle(callback, args, self, context)
-        self._ready.append(handle)
-        return handle
+    ) -> _Call:
+        call = _Call(callback, args, copy_context() if context is None else context)
+        self._ready.append(call)
+        return call
 
     def call_later(  # type: ignore[override]
         self, delay: float, callback: Callable[..., object], *args: Any, context: Context | None = None
-    ) -> asyncio.TimerHandle:
-        handle = asyncio.TimerHandle(self._now + delay, callback, args, self, context)
-        simpy.Timeout(self._environment, max(delay, 0), handle).callbacks.append(self._fire)
-        return handle
+    ) -> _Call:
+        call = _Call(callback, args, copy_context() if context is None else context)
+        simpy.Timeout(self._environment, delay if delay > 0 else 0, call).callbacks.append(self._fire)
+        return call
 
     def call_at(  # type: ignore[override]
         self, when: float, callback: Callable[..., object], *args: Any, context: Context | None = None
-    ) -> asyncio.TimerHandle:
+    ) -> _Call:
         return self.call_later(when - self._now, callback, *args, context=context)
 
     def run_in_executor(  # type: ignore[override]
@@ -127,6 +143,3 @@ class _VirtualLoop(asyncio.AbstractEventLoop):
 
     def is_closed(self) -> bool:
         return False
-
-    def _timer_handle_cancelled(self, handle: asyncio.TimerHandle) -> None:
-        """SimPy cannot withdraw an event, so a cancelled timer is skipped when its time comes."""

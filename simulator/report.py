@@ -5,6 +5,7 @@ from collections import Counter
 
 import msgspec
 
+from fakes.apiserver.filters import Filter
 from fakes.apiserver.storage import Storage
 from gpuplane.api.conditions import find_condition
 from gpuplane.api.device import ASSIGNED, GPU_DEVICE
@@ -74,7 +75,10 @@ def digest(storage: Storage) -> str:
 
 def held_back(storage: Storage) -> dict[str, int]:
     causes: Counter[str] = Counter()
-    for record in storage.tables[GPU_DEVICE.plural].records.values():
+    unassigned = Filter(
+        namespace="", labels="", fields="status.state!=Assigned", selectable=("status.state",)
+    )
+    for record in storage.tables[GPU_DEVICE.plural].select(unassigned):
         assigned = find_condition(GPU_DEVICE.decode(record.raw).status.conditions, ASSIGNED)
         if assigned and assigned.status != "True":
             causes[f"{assigned.reason}: {assigned.message}"] += 1

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from copy import deepcopy
 from typing import Any
 
+import msgspec
+
 from fakes.apiserver.cel import CelError, Expression
 
 # A field's path, and what is wrong with it.
@@ -34,6 +36,8 @@ class Schema:
         # In Go, `$` does not match before a final newline.
         self._pattern = re.compile(re.sub(r"\$$", r"\\Z", source["pattern"])) if "pattern" in source else None
         self._rules = [(Expression(rule["rule"]), rule["message"]) for rule in source.get(_RULES, ())]
+        # A fleet sends the same lists, such as a model's MIG table, many times in a row.
+        self._last_valid_list = b""
         # An object with no declared fields is `metadata`, which the server checks by itself.
         self._plain = not (self._properties or self._element or self._bounded or self._rules)
 
@@ -50,6 +54,8 @@ class Schema:
         if self._type is dict:
             self._apply_to_fields(value, old or _NOTHING, faults)
         elif self._element:
+            if msgspec.json.encode(value) == self._last_valid_list:
+                return []
             for index, item in enumerate(value):
                 if found := self._element.apply(item, old[index] if old and index < len(old) else None):
                     faults += [(f"[{index}]{path}", text) for path, text in found]
@@ -57,6 +63,8 @@ class Schema:
             faults += [("", text) for text in self._out_of_bounds(value)]
         if self._rules and not faults:
             faults += [("", text) for text in self._broken_rules(value, old)]
+        if self._type is list and not (faults or self._rules):
+            self._last_valid_list = msgspec.json.encode(value)
         return faults
 
     def _apply_to_fields(self, value: dict[str, Any], old: dict[str, Any], faults: list[Fault]) -> None:

@@ -5,8 +5,7 @@ from gpuplane.api import node_state as api
 from gpuplane.api.conditions import Finding, find_condition, set_condition
 from gpuplane.api.core import Node
 from gpuplane.api.device import ASSIGNED, Device
-from gpuplane.api.meta import Object
-from gpuplane.api.node_state import GPU_NODE_STATE, Problem, Report
+from gpuplane.api.node_state import GPU_NODE_STATE, NodeState, Problem, Report
 from gpuplane.controllers.context import Context
 from gpuplane.controllers.node_rules import foreign_owner, is_managed
 from gpuplane.controllers.pool.planner import MIXED_BACKENDS
@@ -20,10 +19,16 @@ class Bootstrap:
         self.queue: WorkQueue[str] = WorkQueue("bootstrap", self._reconcile)
         self._context = context
         context.cache.nodes.on_change(self._on_node)
-        context.cache.node_states.on_change(self._on_node)
+        context.cache.node_states.on_change(self._on_node_state)
         context.cache.devices.on_change(self._on_device)
 
-    def _on_node(self, _: Object | None, new: Object | None) -> None:
+    def _on_node(self, old: Node | None, new: Node | None) -> None:
+        if new and (
+            not old or (is_managed(old), foreign_owner(old)) != (is_managed(new), foreign_owner(new))
+        ):
+            self.queue.add(new.metadata.name)
+
+    def _on_node_state(self, _: NodeState | None, new: NodeState | None) -> None:
         if new:
             self.queue.add(new.metadata.name)
 

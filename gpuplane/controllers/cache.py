@@ -6,7 +6,7 @@ from typing import Any
 
 from gpuplane.api import names
 from gpuplane.api.core import NODE, POD
-from gpuplane.api.device import GPU_DEVICE, Device, DeviceState, MigSupport, assignments
+from gpuplane.api.device import GPU_DEVICE, Device, DeviceState, MigSupport
 from gpuplane.api.node_state import GPU_NODE_STATE, Report
 from gpuplane.api.pool import Pool, PoolRef
 from gpuplane.kube.client import Client, Scope
@@ -71,4 +71,4 @@ def membership(device: Device | None) -> tuple[PoolRef, MemberClass] | None:
 
 
 def _pool_names(device: Device) -> Iterator[str]:
-    return (claim.name for claim in assignments(device.metadata))
+    return filter(None, map(device.metadata.annotations.get, (names.ASSIGNMENT, names.CLUSTER_ASSIGNMENT)))

@@ -31,7 +31,7 @@ class Inventory:
             self.queue.add(new.metadata.name)
 
     def _on_node_state(self, old: NodeState | None, new: NodeState | None) -> None:
-        if (state := new or old) and (old and old.status.report) != (new and new.status.report):
+        if (state := new or old) and _findings(old) != _findings(new):
             self.queue.add(state.metadata.name)
 
     def _on_device(self, old: Device | None, new: Device | None) -> None:
@@ -116,6 +116,14 @@ def _labels(node: Node, hardware: Hardware) -> dict[str, str]:
         names.NODE_LABEL: names.node_label_value(node.metadata.name),
         names.PRODUCT_LABEL: names.product_label_value(hardware.product),
     }
+
+
+def _findings(state: NodeState | None) -> tuple[object, ...] | None:
+    """A report without its offers, which are the pool controller's concern."""
+    report = state.status.report if state else None
+    if report is None:
+        return None
+    return report.driver_problem, report.toolkit_problem, [(gpu.hardware, gpu.fault) for gpu in report.gpus]
 
 
 def _own_fields(device: Device) -> tuple[object, ...]:

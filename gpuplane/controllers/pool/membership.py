@@ -49,7 +49,7 @@ class Membership:
             self.queue.add(state.metadata.name, after=GATHER_SECONDS)
 
     def _on_device(self, old: Device | None, new: Device | None) -> None:
-        if (device := new or old) and device.status.node_name:
+        if (device := new or old) and device.status.node_name and (_involved(old) or _involved(new)):
             self.queue.add(device.status.node_name, after=GATHER_SECONDS)
 
     def _on_pool(self, old: Pool | None, new: Pool | None) -> None:
@@ -134,6 +134,21 @@ def _assigned(placement: Placement, offer: Offer | None, foreign: Problem | None
     if is_cordoned(placement.device.metadata):
         return Finding(True, "Cordoned", f"it takes no new Pods until {names.CORDONED} is removed")
     return Finding(True, "Offered")
+
+
+def _involved(device: Device | None) -> bool:
+    """False for a GPU that no pool has, wants or had, which is most of a new fleet."""
+    if device is None:
+        return False
+    status = device.status
+    marks = (
+        device.metadata.annotations,
+        status.auto_attach,
+        status.pool_ref,
+        status.last_pool_ref,
+        status.paused,
+    )
+    return any(marks) or find_condition(status.conditions, ASSIGNED) is not None
 
 
 def _node_inputs(node: Node) -> tuple[object, ...]:
