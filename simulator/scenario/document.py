@@ -126,8 +126,12 @@ class Document:
             if key not in fields:
                 cause = f"unknown key {quoted(key)}; the nearest valid key is {nearest(key, fields)!r}"
                 raise self._error_at(key_node.start_mark, f"{place}: {cause}" if place else cause)
+            field, inner = fields[key], f"{place}.{key}".lstrip(".")
             if value.tag != _NULL:
-                values[fields[key].name] = self._read(value, fields[key].type, f"{place}.{key}".lstrip("."))
+                values[field.name] = self._read(value, field.type, inner)
+            elif isinstance(field.default, int | float):
+                # An empty list or section is as good as none, but a missing number is a slip.
+                raise self._error_at(key_node.start_mark, f"{inner}: has no value")
         for key, field in fields.items():
             if field.required and field.name not in values:
                 raise self.error(place, f"the key {key!r} is required")

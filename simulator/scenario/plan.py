@@ -1,6 +1,7 @@
 """Expands a scenario into the nodes, pools and Pods of one run."""
 
 import re
+import unicodedata
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -185,7 +186,8 @@ def _tenant_names(seed: int, taken: set[str]) -> Iterator[str]:
 
 
 def _slug(text: str) -> str:
-    return re.sub(r"[^a-z0-9]+", "-", text.lower())[:50].strip("-")
+    plain = unicodedata.normalize("NFKD", text[:200]).encode("ascii", "ignore").decode()
+    return re.sub(r"[^a-z0-9]+", "-", plain.lower())[:50].strip("-")
 
 
 def _unknown_pool(name: str, refs: dict[str, PoolRef]) -> str:
