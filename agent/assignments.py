@@ -24,6 +24,7 @@ class _Membership(Model, frozen=True):
     hardware: _Card = _Card()
     pool_ref: PoolRef | None = None
     pool_uid: str = msgspec.field(default="", name="poolUID")
+    member_uuid: str = msgspec.field(default="", name="memberUUID")
     paused: bool = False
 
 
@@ -52,6 +53,7 @@ class Target(NamedTuple):
     resource_name: str
     layout: PoolLayout
     cordoned: bool
+    recheck: str | None
 
 
 class Wish(NamedTuple):
@@ -80,7 +82,6 @@ class Assignments:
 
     def wish(self, device_name: str, uuid: str) -> Wish:
         device = self._devices.get(device_name)
-        # A replaced card waits until the controller has checked it against the pool's selector.
         if device is None or device.status.hardware.uuid != uuid:
             return Wish()
         status = device.status
@@ -88,12 +89,16 @@ class Assignments:
             return Wish()
         if status.pool_ref is None:
             return Wish(released=True)
+        # A replaced card waits until the controller has checked it against the pool's selector.
+        if status.member_uuid != uuid:
+            return Wish()
         informer = self._pools[status.pool_ref][0]
         pool = informer.get(status.pool_ref.name, status.pool_ref.namespace)
         if pool is None or pool.metadata.uid != status.pool_uid:
             return Wish(loading=not informer.synced)
+        recheck = device.metadata.annotations.get(names.RECHECK)
         resource_name = status.pool_ref.claim.resource_name
-        return Wish(Target(status.pool_uid, resource_name, pool.spec, is_cordoned(device.metadata)))
+        return Wish(Target(status.pool_uid, resource_name, pool.spec, is_cordoned(device.metadata), recheck))
 
     def _on_device(self, old: _Device | None, new: _Device | None) -> None:
         if _inputs(old) == _inputs(new):

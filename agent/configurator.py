@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 
 from agent.assignments import Target, Wish
 from agent.engines.interface import Engine, Holder, Serving, pool_tag
@@ -15,6 +16,17 @@ DRAIN_POLL_SECONDS = 2.0
 REPAIR_POLL_SECONDS = 15.0
 
 _DRAINING = "Draining"
+
+
+@dataclass(slots=True)
+class _Served:
+    uuid: str
+    target: Target
+    partitions: tuple[Partition, ...]
+    # The recheck token that its partitions were last verified for.
+    checked_for: str | None
+    # It has been out of order, and may have lost its instances.
+    shaken: bool = False
 
 
 class Configurator:
@@ -31,10 +43,8 @@ class Configurator:
         self._original_modes = {record.uuid: record.enabled for record in original_modes}
         self._survey = Survey()
         self._wishes: dict[str, Wish] = {}
-        self._served: dict[str, tuple[Backend, Serving]] = {}
+        self._served: dict[str, _Served] = {}
         self._obstacles: dict[str, Problem] = {}
-        # Served GPUs that have been out of order, and so may have lost their instances.
-        self._shaken: set[str] = set()
         self._holders: list[Holder] | None = None
         self._mid_pass = False
 
@@ -88,68 +98,75 @@ class Configurator:
         return (
             self._mid_pass
             or any(wish.loading for wish in self._wishes.values())
-            or not all(
-                self._engines[backend].has_offered(serving) for backend, serving in self._served.values()
-            )
+            or not all(map(self._is_offered, self._served.values()))
         )
 
     def _outcome(self, uuid: str) -> Offer | None:
-        target = self._wishes[uuid].target
+        target, served = self._wishes[uuid].target, self._served.get(uuid)
         if target and uuid in self._obstacles:
             return Offer(target.pool_uid, self._obstacles[uuid])
-        backend, serving = self._served.get(uuid, (None, None))
-        return (
-            Offer(serving.pool_uid)
-            if backend and serving and self._engines[backend].has_offered(serving)
-            else None
-        )
+        if served and self._is_offered(served):
+            return Offer(served.target.pool_uid, cordoned=served.target.cordoned)
+        return None
+
+    def _is_offered(self, served: _Served) -> bool:
+        return self._engines[served.target.layout.backend].has_offered(self._serving(served))
+
+    def _serving(self, served: _Served) -> Serving:
+        target = served.target
+        healthy = not (served.shaken or target.cordoned or self._survey.toolkit_problem)
+        slices = target.layout.resource.slices_per_unit
+        return Serving(served.uuid, target.pool_uid, target.resource_name, served.partitions, slices, healthy)
 
     def _review_served(self, usable: Mapping[str, Gpu]) -> None:
-        for uuid, (backend, serving) in list(self._served.items()):
+        for uuid, served in list(self._served.items()):
             target = self._wishes.get(uuid, Wish()).target
-            if target is None or target.pool_uid != serving.pool_uid:
+            if target is None or target.pool_uid != served.target.pool_uid:
                 del self._served[uuid]
-                self._shaken.discard(uuid)
-                continue
-            if uuid not in usable:
-                self._shaken.add(uuid)
-            healthy = not (uuid in self._shaken or target.cordoned or self._survey.toolkit_problem)
-            self._served[uuid] = backend, serving._replace(healthy=healthy)
+            else:
+                served.target = target
+                served.shaken |= uuid not in usable or uuid in self._obstacles
 
     async def _offer(self) -> None:
+        served = [served for _, served in sorted(self._served.items())]
         for backend, engine in self._engines.items():
-            await engine.offer([serving for _, (b, serving) in sorted(self._served.items()) if b is backend])
+            await engine.offer([self._serving(s) for s in served if s.target.layout.backend is backend])
 
     async def _configure(self, gpu: Gpu, wish: Wish, recorded: Collection[MigModeRecord]) -> None:
         uuid = gpu.hardware.uuid
         if wish.target:
-            if (uuid not in self._served or uuid in self._shaken) and not self._survey.toolkit_problem:
+            served = self._served.get(uuid)
+            current = served and not served.shaken and served.checked_for == wish.target.recheck
+            if not current and not self._survey.toolkit_problem:
                 await self._serve(gpu, wish.target, recorded)
         elif wish.released and uuid in self._original_modes:
-            await self._require_free(uuid, unless_under=None)
+            await self._require_free(gpu, unless_under=None)
             await asyncio.to_thread(self._hardware.restore, uuid, mig_enabled=self._original_modes[uuid])
             del self._original_modes[uuid]
 
     async def _serve(self, gpu: Gpu, target: Target, recorded: Collection[MigModeRecord]) -> None:
-        uuid, resource, backend = gpu.hardware.uuid, target.layout.resource, target.layout.backend
+        uuid, profile, backend = gpu.hardware.uuid, target.layout.resource.mig_profile, target.layout.backend
         if backend not in self._engines:
             raise Obstacle("BackendUnavailable", f"this agent has no {backend} engine; use another pool")
-        await self._require_free(uuid, unless_under=pool_tag(target.pool_uid))
+        await self._require_free(gpu, unless_under=pool_tag(target.pool_uid))
         partitions: tuple[Partition, ...] = (Partition(uuid),)
-        if resource.mig_profile or gpu.mig_enabled or uuid in self._original_modes:
+        if profile or gpu.mig_enabled or uuid in self._original_modes:
             # The mode to give back is stored before it is changed, so that no crash can lose it.
             if MigModeRecord(uuid, self._original_modes.setdefault(uuid, gpu.mig_enabled)) not in recorded:
                 return
-            partitions = await asyncio.to_thread(self._hardware.partition, uuid, resource.mig_profile)
-        serving = Serving(uuid, target.pool_uid, target.resource_name, partitions, resource.slices_per_unit)
-        self._served[uuid] = backend, serving
-        self._shaken.discard(uuid)
+            partitions = await asyncio.to_thread(self._hardware.partition, uuid, profile)
+        self._served[uuid] = _Served(uuid, target, partitions, checked_for=target.recheck)
 
-    async def _require_free(self, uuid: str, *, unless_under: str | None) -> None:
+    async def _require_free(self, gpu: Gpu, *, unless_under: str | None) -> None:
         """The kubelet books each resource apart, so it is for us to keep two pools off one GPU."""
         if self._holders is None:
             self._holders = [holder for engine in self._engines.values() for holder in await engine.holders()]
-        others = sorted({h.name for h in self._holders if h.gpu_uuid == uuid and h.pool_tag != unless_under})
+        uuids = {gpu.hardware.uuid}
+        if gpu.mig_enabled and any(holder.uuid.startswith("MIG-") for holder in self._holders):
+            uuids.update(await asyncio.to_thread(self._hardware.mig_devices, gpu.hardware.uuid))
+        others = sorted({h.name for h in self._holders if h.uuid in uuids and h.pool_tag != unless_under})
         if others:
             listed = ", ".join(others[:3]) + (" and others" if others[3:] else "")
-            raise Obstacle(_DRAINING, f"still held under its last pool by {listed}; it joins once that ends")
+            raise Obstacle(
+                _DRAINING, f"still held from before this assignment by {listed}; it joins after that"
+            )

@@ -93,6 +93,9 @@ spec:
               poolUID:
                 type: string
                 description: That pool's UID, which changes if it is created again.
+              memberUUID:
+                type: string
+                description: The card that was checked against that pool.
               lastPoolRef:
                 type: object
                 properties:

@@ -208,6 +208,9 @@ spec:
                               - reason
                               - message
                               description: Why the kubelet has not been offered the GPU, if so.
+                            cordoned:
+                              type: boolean
+                              description: Whether the kubelet has been told to start no Pod on it.
                           required:
                           - poolUID
                           description: What came of the GPU's assignment.

@@ -22,7 +22,8 @@ class Serving(NamedTuple):
 class Holder(NamedTuple):
     """Something that has part of a GPU, and the pool under which it got it."""
 
-    gpu_uuid: str
+    # The GPU's. Another device plugin's ids give a MIG device's instead.
+    uuid: str
     pool_tag: str
     name: str
 

@@ -1,5 +1,6 @@
 """All that the rest of the agent knows about hardware. Every method blocks."""
 
+from collections.abc import Collection
 from typing import NamedTuple, Protocol
 
 from gpuplane.api.device import Hardware
@@ -38,6 +39,9 @@ class GpuHardware(Protocol):
 
         Works from what the hardware shows, and applies only the difference. Raises `Obstacle`.
         """
+
+    def mig_devices(self, uuid: str) -> Collection[str]:
+        """The UUIDs of a GPU's MIG devices, whoever made them. Raises `Obstacle`."""
 
     def restore(self, uuid: str, *, mig_enabled: bool) -> None:
         """Remove a GPU's instances, and set its MIG mode. Raises `Obstacle`."""

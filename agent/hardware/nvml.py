@@ -1,5 +1,6 @@
 """The NVML adapter. It holds no table of models: everything is asked of the library."""
 
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
@@ -60,6 +61,12 @@ class NvmlHardware:
             return MigGpu(self._nvml, uuid, profiles).fill(profile)
         except pynvml.NVMLError as error:
             raise explain(error.value, f"creating {mig_profile} instances failed") from error
+
+    def mig_devices(self, uuid: str) -> Collection[str]:
+        try:
+            return MigGpu(self._nvml, uuid, self._profiles_of(uuid)).mig_devices()
+        except pynvml.NVMLError as error:
+            raise explain(error.value, "listing MIG devices failed") from error
 
     def restore(self, uuid: str, *, mig_enabled: bool) -> None:
         try:

@@ -81,7 +81,7 @@ class MigGpu:
                 places.append(place)
         for instance in instances:
             self._give_one_compute_instance(instance, profile)
-        uuids = self._mig_device_uuids()
+        uuids = {instance_id: uuid for uuid, instance_id in self.mig_devices().items()}
         infos = sorted(map(nvml.nvmlGpuInstanceGetInfo, instances), key=lambda info: info.placement.start)
         partitions = tuple(Partition(uuids[i.id], i.placement.start) for i in infos if i.id in uuids)
         if len(partitions) != profile.capacity:
@@ -90,6 +90,17 @@ class MigGpu:
                 f"only {len(partitions)} of {profile.capacity} {profile.name} instances work; reset the GPU",
             )
         return partitions
+
+    def mig_devices(self) -> dict[str, int]:
+        """Each one's UUID, and the id of its GPU instance. The indices have gaps."""
+        nvml = self._nvml
+        devices = (
+            unless(pynvml.NVML_ERROR_NOT_FOUND, nvml.nvmlDeviceGetMigDeviceHandleByIndex, self._handle, index)
+            for index in range(nvml.nvmlDeviceGetMaxMigDeviceCount(self._handle))
+        )
+        return {
+            nvml.nvmlDeviceGetUUID(d): nvml.nvmlDeviceGetGpuInstanceId(d) for d in devices if d is not None
+        }
 
     def _set_mode(self, enabled: bool) -> None:
         nvml = self._nvml
@@ -143,14 +154,3 @@ class MigGpu:
     def _compute_instances(self, instance: Any, profile: Any) -> list[Any]:
         call = self._nvml.nvmlGpuInstanceGetComputeInstances
         return _listed(call, instance, profile.id, pynvml.c_nvmlComputeInstance_t)
-
-    def _mig_device_uuids(self) -> dict[int, str]:
-        """By GPU instance id. The indices have gaps."""
-        nvml = self._nvml
-        devices = (
-            unless(pynvml.NVML_ERROR_NOT_FOUND, nvml.nvmlDeviceGetMigDeviceHandleByIndex, self._handle, index)
-            for index in range(nvml.nvmlDeviceGetMaxMigDeviceCount(self._handle))
-        )
-        return {
-            nvml.nvmlDeviceGetGpuInstanceId(d): nvml.nvmlDeviceGetUUID(d) for d in devices if d is not None
-        }

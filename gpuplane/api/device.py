@@ -83,6 +83,9 @@ class DeviceStatus(Model, frozen=True, omit_defaults=False):
     pool_uid: Annotated[str | None, doc("That pool's UID, which changes if it is created again.")] = (
         msgspec.field(default=None, name="poolUID")
     )
+    member_uuid: Annotated[str | None, doc("The card that was checked against that pool.")] = msgspec.field(
+        default=None, name="memberUUID"
+    )
     last_pool_ref: Annotated[PoolRef | None, doc("The pool that the present annotation last named.")] = None
     paused: Annotated[
         bool | None,

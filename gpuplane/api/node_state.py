@@ -25,6 +25,7 @@ class Problem(Model, frozen=True):
 class Offer(Model, frozen=True):
     pool_uid: Annotated[str, doc("The UID of the pool.")] = msgspec.field(name="poolUID")
     obstacle: Annotated[Problem | None, doc("Why the kubelet has not been offered the GPU, if so.")] = None
+    cordoned: Annotated[bool, doc("Whether the kubelet has been told to start no Pod on it.")] = False
 
 
 class GpuReport(Model, frozen=True):

@@ -1,5 +1,7 @@
 """Inventory: a GPUDevice for each GPU that an agent reports, with its hardware and health."""
 
+from collections.abc import Iterator
+
 from msgspec.structs import replace
 
 from gpuplane.api import names
@@ -8,11 +10,13 @@ from gpuplane.api.core import NODE, Node
 from gpuplane.api.device import GPU_DEVICE, HEALTHY, Device, DeviceStatus, Hardware, is_ignored
 from gpuplane.api.meta import ObjectMeta
 from gpuplane.api.node_state import GpuReport, NodeState, Report
+from gpuplane.api.pool import PoolClaim
 from gpuplane.controllers.context import Context
 from gpuplane.controllers.node_rules import is_managed, selects_gpu
 from gpuplane.controllers.pool.planner import Planner
 from gpuplane.controllers.settings import ApprovalMode
-from gpuplane.kube.queue import WorkQueue
+from gpuplane.kube.queue import WorkQueue, attempt_all
+from gpuplane.tasks import Work
 
 
 class Inventory:
@@ -42,38 +46,35 @@ class Inventory:
                 self.queue.add(device.status.node_name)
 
     async def _reconcile(self, name: str) -> None:
-        cache = self._context.cache
-        node = cache.nodes.get(name)
-        if node is None:
-            return
+        if node := self._context.cache.nodes.get(name):
+            await attempt_all(self._steps(node))
+
+    def _steps(self, node: Node) -> Iterator[Work]:
+        cache, name = self._context.cache, node.metadata.name
         report = cache.report(name)
-        gpus = (
-            {names.device_name(name, gpu.hardware.pci.address): gpu for gpu in report.gpus} if report else {}
-        )
-        missing = {key: gpu.hardware for key, gpu in gpus.items() if not cache.devices.get(key)}
+        gpus = {names.device_name(name, gpu.hardware.pci.address): gpu for gpu in (report or Report()).gpus}
+        missing = [
+            self._draft(key, node, gpu.hardware) for key, gpu in gpus.items() if not cache.devices.get(key)
+        ]
         if missing:
-            await self._create(node, missing)
+            # A device that a pool takes automatically is born annotated, which saves a write.
+            placements = self._planner.plan(node, [*cache.devices_by_node[name], *missing])
+            takers = {placement.device.metadata.name: placement.taker for placement in placements}
+            yield from (self._create(draft.metadata, node, takers[draft.metadata.name]) for draft in missing)
         for key in dict.fromkeys([*gpus, *(d.metadata.name for d in cache.devices_by_node[name])]):
             if device := cache.devices.get(key):
-                await self._describe(device, node, gpus.get(key), report)
+                yield self._describe(device, node, gpus.get(key), report)
 
-    async def _create(self, node: Node, missing: dict[str, Hardware]) -> None:
-        drafts = []
-        for name, hardware in missing.items():
-            metadata = ObjectMeta(name, labels=_labels(node, hardware))
-            drafts.append(Device(metadata, self._status(Device(metadata), node, hardware)))
-        # A device that a pool takes automatically is born annotated, which saves a write.
-        present = self._context.cache.devices_by_node[node.metadata.name]
-        takers = {p.device.metadata.name: p.taker for p in self._planner.plan(node, [*present, *drafts])}
-        for draft in drafts:
-            name = draft.metadata.name
-            fields = {"labels": draft.metadata.labels, "ownerReferences": [NODE.reference(node.metadata)]}
-            if taker := takers[name]:
-                fields["annotations"] = {taker.annotation: taker.name}
-            created = await self._context.client.create(
-                GPU_DEVICE, GPU_DEVICE.manifest(name, metadata=fields)
-            )
-            self._context.cache.devices.remember(created)
+    def _draft(self, name: str, node: Node, hardware: Hardware) -> Device:
+        metadata = ObjectMeta(name, labels=_labels(node, hardware))
+        return Device(metadata, self._status(Device(metadata), node, hardware))
+
+    async def _create(self, draft: ObjectMeta, node: Node, taker: PoolClaim | None) -> None:
+        fields = {"labels": draft.labels, "ownerReferences": [NODE.reference(node.metadata)]}
+        if taker:
+            fields["annotations"] = {taker.annotation: taker.name}
+        manifest = GPU_DEVICE.manifest(draft.name, metadata=fields)
+        self._context.cache.devices.remember(await self._context.client.create(GPU_DEVICE, manifest))
 
     async def _describe(
         self, device: Device, node: Node, gpu: GpuReport | None, report: Report | None

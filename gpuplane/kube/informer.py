@@ -25,7 +25,24 @@ Handler = Callable[[T | None, T | None], None]
 # idle deadline finds dead connections.
 WATCH_SECONDS = 1800
 
-_decode_metadata = msgspec.json.Decoder(Object).decode
+
+class _Identity(msgspec.Struct, rename="camel", gc=False):
+    """Less than `ObjectMeta`, whose timestamp is null in a bookmark before Kubernetes 1.34."""
+
+    resource_version: str
+    name: str = ""
+    namespace: str = ""
+
+    @property
+    def key(self) -> str:
+        return object_key(self.name, self.namespace)
+
+
+class _Stub(msgspec.Struct, gc=False):
+    metadata: _Identity
+
+
+_decode_metadata = msgspec.json.Decoder(_Stub).decode
 
 
 class Index(Generic[K, T]):

@@ -3,10 +3,10 @@
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable, Iterable
 from typing import Generic, TypeVar
 
-from gpuplane.kube.errors import AlreadyExists, ApiError, Conflict, Invalid, NotFound
+from gpuplane.kube.errors import AlreadyExists, ApiError, Conflict, Invalid, NotFound, Unreachable
 from gpuplane.kube.pacing import backoff
 from gpuplane.tasks import run_together
 
@@ -18,6 +18,25 @@ K = TypeVar("K", bound=Hashable)
 FIRST_RETRY_SECONDS = 0.1
 # Short enough that a cluster recovers soon after an outage ends.
 LONGEST_RETRY_SECONDS = 20.0
+
+
+async def attempt_all(steps: Iterable[Awaitable[object]]) -> None:
+    """Take each step even if the server refused an earlier one, then raise the refusal.
+
+    `steps` must be lazy, as those after a lost connection are never started.
+    """
+    failure: ApiError | None = None
+    for step in steps:
+        try:
+            await step
+        except Unreachable:
+            raise
+        except ApiError as error:
+            # One that is worth a retry must not be hidden by one that is not.
+            if failure is None or isinstance(failure, Invalid):
+                failure = error
+    if failure:
+        raise failure
 
 
 class WorkQueue(Generic[K]):

@@ -6,7 +6,9 @@ import pynvml
 import pytest
 
 from agent.engines.plugin import AllocationRefused
-from fakes.kubelet.devices import Booking
+from agent.hardware.nvml import NvmlHardware
+from fakes.kubelet.devices import Booking, Grant
+from fakes.nvml.library import FakeNvml
 from fakes.nvml.machine import Process
 from gpuplane.api import names
 from gpuplane.api.device import GPU_DEVICE
@@ -265,3 +267,40 @@ async def test_one_failed_nvml_call_only_delays_a_move(cluster, calls):
     node.nvml.fail_call(pynvml.NVMLError(pynvml.NVML_ERROR_UNKNOWN), after=calls)
     await cluster.assign("new", 0)
     assert (cluster.states(), cluster.allocatable("new")) == (["Assigned", "Ready", "Ready", "Ready"], 3)
+
+
+@pytest.mark.parametrize("held", ["{gpu}", "{gpu}::3", "{mig}"])
+async def test_a_gpu_that_another_plugins_pod_still_holds_is_left_alone(cluster, held):
+    node = await cluster.add_node()
+    gpu, bookings = node.machine.gpus[0], node.kubelet.devices.bookings
+    earlier = NvmlHardware(FakeNvml(node.machine), node.machine)
+    earlier.survey()
+    unit = held.format(gpu=gpu.uuid, mig=earlier.partition(gpu.uuid, "3g.40gb")[0].uuid)
+    bookings["old"], changes = (
+        Booking("team-b", "old", [Grant("nvidia.com/gpu", (unit,), {}, False)]),
+        gpu.changes,
+    )
+    await cluster.add_pool("p", profile="7g.80gb")
+    await cluster.assign("p", 0, 1)
+    assert (gpu.changes, cluster.allocatable("p")) == (changes, 1)
+    assert "Pod team-b/old" in message(cluster.device(0), "Assigned")
+    del bookings["old"]
+    await cluster.settle()
+    assert cluster.allocatable("p") == 2
+
+
+async def test_a_recheck_rebuilds_instances_that_were_removed_behind_the_agents_back(cluster):
+    node = await served(cluster, 0, profile="3g.40gb")
+    node.machine.gpus[0].instances.clear()
+    await cluster.recheck()
+    assert (await cluster.run_pod("p")).status.phase == "Running"
+
+
+async def test_a_gpu_shows_as_cordoned_only_once_the_agent_has_done_it(cluster):
+    node = await served(cluster, 0)
+    node.link.disconnect()
+    await cluster.mark_device(0, annotations={names.CORDONED: "true"})
+    assert condition(cluster.device(0), "Assigned") == ("True", "Offered")
+    node.link.reconnect()
+    await cluster.settle()
+    assert condition(cluster.device(0), "Assigned") == ("True", "Cordoned")

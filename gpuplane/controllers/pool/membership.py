@@ -1,24 +1,22 @@
 """Membership: writes the planner's decisions for a node to its devices and its taints."""
 
+from collections.abc import Iterator
+
 from msgspec.structs import replace
 
 from gpuplane.api import names
 from gpuplane.api.conditions import Finding, find_condition, set_condition
 from gpuplane.api.core import NODE, Node
-from gpuplane.api.device import ASSIGNED, GPU_DEVICE, HEALTHY, Device, assignments, is_cordoned
-from gpuplane.api.node_state import NodeState, Offer, Problem
+from gpuplane.api.device import ASSIGNED, GPU_DEVICE, HEALTHY, Device, assignments
+from gpuplane.api.node_state import NodeState, Offer, Problem, Report
 from gpuplane.api.pool import CONFIGURED, Pool
 from gpuplane.controllers.context import Context
 from gpuplane.controllers.node_rules import FOREIGN_DEVICE_PLUGIN, FOREIGN_MIG_MANAGER, foreign_owner
-from gpuplane.controllers.pool.planner import (
-    MIXED_BACKENDS,
-    STALE_ASSIGNMENT,
-    Placement,
-    Planner,
-    wants_a_pool,
-)
+from gpuplane.controllers.pool.automatic import wants_a_pool
+from gpuplane.controllers.pool.planner import MIXED_BACKENDS, STALE_ASSIGNMENT, Placement, Planner
 from gpuplane.controllers.pool.taints import taint_patch, wanted_taints
-from gpuplane.kube.queue import WorkQueue
+from gpuplane.kube.queue import WorkQueue, attempt_all
+from gpuplane.tasks import Work
 
 # Annotations on a node's GPUs come in bursts. Planned together, they cost one taint and one report.
 GATHER_SECONDS = 0.1
@@ -39,6 +37,7 @@ class Membership:
         cache.node_states.on_change(self._on_node_state)
         cache.devices.on_change(self._on_device)
         cache.pools.on_change(self._on_pool)
+        planner.strays.on_gone(self._on_pool_name)
 
     def _on_node(self, old: Node | None, new: Node | None) -> None:
         if new and (not old or _node_inputs(old) != _node_inputs(new)):
@@ -49,39 +48,44 @@ class Membership:
             self.queue.add(state.metadata.name, after=GATHER_SECONDS)
 
     def _on_device(self, old: Device | None, new: Device | None) -> None:
-        if (device := new or old) and device.status.node_name and (_involved(old) or _involved(new)):
+        if (device := new or old) and device.status.node_name and self._matters(old, new):
             self.queue.add(device.status.node_name, after=GATHER_SECONDS)
+
+    def _matters(self, old: Device | None, new: Device | None) -> bool:
+        report = self._context.cache.report(new.status.node_name) if new else None
+        return _involved(old) or _involved(new) or bool(report and report.original_mig_modes)
 
     def _on_pool(self, old: Pool | None, new: Pool | None) -> None:
         pool = new or old
         if pool is None or (old and new and _pool_inputs(old) == _pool_inputs(new)):
             return
+        self._on_pool_name(pool.metadata.name)
+
+    def _on_pool_name(self, name: str) -> None:
         cache = self._context.cache
-        for device in cache.devices_by_pool_name[pool.metadata.name]:
+        for device in cache.devices_by_pool_name[name]:
             self.queue.add(device.status.node_name, after=GATHER_SECONDS)
-        if any(map(self._planner.takes_automatically, cache.pools.named(pool.metadata.name))):
+        if any(map(self._planner.automatic.takes_part, cache.pools.named(name))):
             for node in self._unpooled.keys():  # noqa: SIM118
                 self.queue.add(node, after=GATHER_SECONDS)
 
     async def _reconcile(self, name: str) -> None:
-        cache = self._context.cache
-        node = cache.nodes.get(name)
-        if node is None:
-            return
+        if node := self._context.cache.nodes.get(name):
+            await attempt_all(self._steps(node))
+
+    def _steps(self, node: Node) -> Iterator[Work]:
+        cache, name = self._context.cache, node.metadata.name
         placements = self._planner.plan(node, cache.devices_by_node[name])
-        report = cache.report(name)
-        offers = {gpu.hardware.uuid: gpu.offer for gpu in report.gpus} if report else {}
-        foreign = foreign_owner(node)
+        report, foreign = cache.report(name) or Report(), foreign_owner(node)
         # The taint comes first, so that it is there before any GPU is offered.
-        await self._taint(node, placements)
+        yield self._taint(node, placements)
         for placement in placements:
             if taker := placement.taker:
-                await self._context.patch_device(placement.device, annotations={taker.annotation: taker.name})
+                yield self._context.patch_device(placement.device, annotations={taker.annotation: taker.name})
             elif placement.problem and placement.problem.reason == STALE_ASSIGNMENT:
-                await self._clear_stale(placement.device, placement.problem)
+                yield self._clear_stale(placement.device, placement.problem, report, foreign)
             else:
-                hardware = placement.device.status.hardware
-                await self._record(placement, offers.get(hardware.uuid) if hardware else None, foreign)
+                yield self._record(placement, report, foreign)
 
     async def _taint(self, node: Node, placements: list[Placement]) -> None:
         pools = {pool.metadata.uid: pool for placement in placements if (pool := placement.member_of)}
@@ -89,17 +93,25 @@ class Membership:
             written = await self._context.client.patch_unchanged(NODE, node.metadata, patch)
             self._context.cache.nodes.remember(written)
 
-    async def _clear_stale(self, device: Device, problem: Problem) -> None:
+    async def _clear_stale(
+        self, device: Device, problem: Problem, report: Report, foreign: Problem | None
+    ) -> None:
         device = await self._context.patch_device(device, annotations={names.ASSIGNMENT: None})
-        await self._record(Placement(device), None, None)
+        await self._record(Placement(device), report, foreign)
         await self._context.events.warn(GPU_DEVICE, device.metadata, problem.reason, problem.message)
 
-    async def _record(self, placement: Placement, offer: Offer | None, foreign: Problem | None) -> None:
+    async def _record(self, placement: Placement, report: Report, foreign: Problem | None) -> None:
         device, pool = placement.device, placement.member_of
         status = device.status
         last = placement.named.ref if placement.named else status.last_pool_ref
         if last and last.claim not in assignments(device.metadata):
             last = None
+        uuid = status.hardware.uuid if status.hardware else None
+        offer = next((gpu.offer for gpu in report.gpus if gpu.hardware.uuid == uuid), None)
+        # The agent has business with a member, and with a GPU whose MIG mode it has yet to give back.
+        paused = foreign and (
+            status.pool_ref or any(record.uuid == uuid for record in report.original_mig_modes)
+        )
         finding = _assigned(placement, offer, foreign)
         conditions = set_condition(
             status.conditions, ASSIGNED, finding, device.metadata.generation, self._context.client.clock
@@ -108,8 +120,9 @@ class Membership:
             status,
             pool_ref=pool.ref if pool else None,
             pool_uid=pool.metadata.uid if pool else None,
+            member_uuid=uuid if pool else None,
             last_pool_ref=last,
-            paused=True if foreign and (status.pool_ref or status.paused) else None,
+            paused=True if paused else None,
             conditions=conditions,
         )
         await self._context.write_device_status(device, wanted)
@@ -131,7 +144,7 @@ def _assigned(placement: Placement, offer: Offer | None, foreign: Problem | None
         return Finding(False, "AwaitingAgent", "the node's agent has yet to offer it; check that it runs")
     if offer.obstacle:
         return Finding(False, offer.obstacle.reason, offer.obstacle.message)
-    if is_cordoned(placement.device.metadata):
+    if offer.cordoned:
         return Finding(True, "Cordoned", f"it takes no new Pods until {names.CORDONED} is removed")
     return Finding(True, "Offered")
 

@@ -1,7 +1,7 @@
 """Which pool each GPU of a node belongs in. It reads the cache, and writes nothing."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gpuplane.api import names
@@ -11,7 +11,9 @@ from gpuplane.api.eligibility import hardware_problem, marker_problem
 from gpuplane.api.node_state import Problem
 from gpuplane.api.pool import Backend, Pool, PoolClaim, PoolRef
 from gpuplane.controllers.cache import Cache
-from gpuplane.controllers.node_rules import foreign_owner, is_managed, selects_gpu
+from gpuplane.controllers.node_rules import foreign_owner, is_managed
+from gpuplane.controllers.pool.automatic import AutomaticPools, wants_a_pool
+from gpuplane.controllers.pool.strays import StrayPods
 from gpuplane.controllers.settings import ControllerSettings
 
 MIXED_BACKENDS = "BackendConflict"
@@ -33,36 +35,31 @@ class Placement:
         return None if self.problem else self.named
 
     @property
-    def stays(self) -> bool:
-        return self.named is not None and self.device.status.pool_ref == self.named.ref
+    def precedence(self) -> tuple[int, int, str]:
+        """Members, then those of a pool that was created again, then the rest; each by PCI address."""
+        status, pool = self.device.status, self.named
+        rank = 2 if not pool or status.pool_ref != pool.ref else int(status.pool_uid != pool.metadata.uid)
+        address = status.hardware.pci.address if status.hardware else ""
+        return rank, len(address), address
 
 
 class Planner:
     def __init__(self, cache: Cache, settings: ControllerSettings) -> None:
+        self.automatic = AutomaticPools(cache, settings.device_approval)
+        self.strays = StrayPods(cache)
         self._cache = cache
-        self._auto_namespaces = {"", *settings.device_approval.namespaces}
-        self._auto_pools = [informer.index(self._auto_keys) for informer in cache.pools.informers]
-
-    def takes_automatically(self, pool: Pool) -> bool:
-        rules = pool.spec.device_assignment
-        return (
-            rules.auto_approve_selector is not None
-            and not rules.auto_approve_selector.empty
-            and not rules.require_annotation
-            and pool.metadata.namespace in self._auto_namespaces
-        )
 
     def plan(self, node: Node, devices: Sequence[Device]) -> list[Placement]:
-        """A placement for each device. Members keep their seats; the rest follow by PCI address."""
-        seats = _Seats(node)
+        """A placement for each device."""
+        seats = _Seats(node, self.strays)
         placements = [self._resolve(device) for device in devices]
-        placements.sort(key=lambda placement: (not placement.stays, _bus_order(placement.device)))
+        placements.sort(key=lambda placement: placement.precedence)
         for placement in placements:
             if pool := placement.member_of:
                 placement.problem = seats.take(placement.device, pool)
         for placement in placements:
             if wants_a_pool(placement.device):
-                for pool in self._auto_candidates(placement.device, node):
+                for pool in self.automatic.candidates(placement.device, node):
                     if seats.take(placement.device, pool) is None:
                         placement.taker = pool.ref.claim
                         break
@@ -88,45 +85,12 @@ class Planner:
             return Placement(device, problem=Problem(STALE_ASSIGNMENT, message))
         return Placement(device, pool)
 
-    def _auto_keys(self, pool: Pool) -> Iterator[tuple[str, str] | None]:
-        """One label that the selector needs, so that a GPU is tried against few pools."""
-        selector = pool.spec.device_assignment.auto_approve_selector
-        if selector and self.takes_automatically(pool):
-            yield min(selector.match_labels.items(), default=None)
-
-    def _auto_candidates(self, device: Device, node: Node) -> list[Pool]:
-        labels = device.metadata.labels
-        keys = dict.fromkeys([None, *labels.items(), *node.metadata.labels.items()])
-        matching = [
-            pool
-            for index in self._auto_pools
-            for key in keys
-            for pool in index[key]
-            if selects_gpu(pool.spec.device_assignment.auto_approve_selector, labels, node)
-            and self._cache.winner(pool.metadata.name) is pool
-        ]
-        return sorted(matching, key=lambda pool: pool.seniority)
-
-
-def wants_a_pool(device: Device) -> bool:
-    """Approved for automatic assignment, not opted out, and in no pool."""
-    return (
-        device.status.auto_attach
-        and device.metadata.annotations.get(names.AUTO_ASSIGN) != "false"
-        and not assignments(device.metadata)
-        and not marker_problem(device)
-    )
-
-
-def _bus_order(device: Device) -> tuple[int, str]:
-    address = device.status.hardware.pci.address if device.status.hardware else ""
-    return len(address), address
-
 
 class _Seats:
     """The room on one node, as devices take it in turn."""
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, strays: StrayPods) -> None:
+        self._strays = strays
         self._node = node
         self._foreign = foreign_owner(node)
         self._backend: Backend | None = None
@@ -144,8 +108,8 @@ class _Seats:
             return Problem("NotDiscovered", "no agent has reported this GPU")
         if problem := hardware_problem(status.hardware, status.inventory_id, pool):
             return problem
-        if self._foreign and status.pool_ref != ref:
-            return self._foreign
+        if status.pool_uid != pool.metadata.uid and (problem := self._foreign or self._strays.problem(ref)):
+            return problem
         if self._backend not in (None, pool.spec.backend):
             return Problem(
                 MIXED_BACKENDS,

@@ -22,12 +22,12 @@ def taint_patch(node: Node, wanted: list[Taint]) -> dict[str, Any] | None:
     """A merge patch that brings the node to `wanted`, or None if it is there."""
     recorded = node.metadata.annotations.get(names.OWNED_TAINTS)
     owned = (recorded or "").split(",")
-    taints = {_identity(taint): taint for taint in node.spec.taints if _identity(taint) not in owned}
+    taints = {_identity(taint): taint for taint in node.spec.taints if _spelling(taint) not in owned}
     ours = []
     for taint in wanted:
         if _identity(taint) not in taints:
             taints[_identity(taint)] = taint
-            ours.append(_identity(taint))
+            ours.append(_spelling(taint))
     record = ",".join(ours) or None
     if record == recorded and set(taints.values()) == set(node.spec.taints):
         return None
@@ -35,6 +35,11 @@ def taint_patch(node: Node, wanted: list[Taint]) -> dict[str, Any] | None:
         "metadata": {"annotations": {names.OWNED_TAINTS: record}},
         "spec": {"taints": [*taints.values()] or None},
     }
+
+
+def _spelling(taint: Taint) -> str:
+    """With its value, so that a taint of ours that someone has overwritten becomes theirs."""
+    return f"{taint.key}={taint.value}:{taint.effect}"
 
 
 def _identity(taint: Taint) -> str:

@@ -1,8 +1,12 @@
 import pytest
 
 from gpuplane.api import names
+from gpuplane.api.core import NODE
+from gpuplane.api.device import GPU_DEVICE
 from gpuplane.api.selectors import LabelSelector
+from gpuplane.controllers.pool import automatic
 from gpuplane.controllers.settings import ApprovalMode, ControllerSettings, DeviceApproval
+from testbed.waiting import eventually
 
 RACK = {"rack": "a"}
 TAKES_RACK = {"autoApproveSelector": {"matchLabels": RACK}}
@@ -72,3 +76,34 @@ async def test_an_opted_out_gpu_stays_out_but_can_be_assigned_by_hand(cluster):
     assert pools_of(cluster) == ["p", None]
     await cluster.assign("p", 1)
     assert pools_of(cluster) == ["p", "p"]
+
+
+@approval(ApprovalMode.AUTOMATIC)
+async def test_an_assignment_that_the_webhook_cannot_judge_delays_no_other_gpu(cluster):
+    await cluster.add_node(gpus=2)
+    await cluster.add_pool("manual")
+    await cluster.add_pool("p", deviceAssignment=TAKES_RACK)
+    await cluster.assign("manual", 1)
+    services = cluster.world.server.admission.services
+    endpoint = services.popitem()
+    await cluster.client.patch(NODE, "n1", {"metadata": {"labels": RACK}})
+    leave = {"annotations": {names.CLUSTER_ASSIGNMENT: None, names.AUTO_ASSIGN: "false"}}
+    await cluster.client.patch(GPU_DEVICE, cluster.device_name(1), {"metadata": leave})
+    await eventually(lambda: cluster.allocatable("manual") == 0)
+    services.update([endpoint])
+    await cluster.settle()
+    assert pools_of(cluster) == ["p", None]
+
+
+@approval(ApprovalMode.AUTOMATIC)
+async def test_a_gpu_is_tried_only_against_pools_that_could_match(cluster, monkeypatch):
+    for number in range(20):
+        tenant = {"key": "tenant", "operator": "In", "values": [f"t{number}", "spare"]}
+        selector = {"matchLabels": RACK, "matchExpressions": [tenant]}
+        await cluster.add_pool(f"p{number}", deviceAssignment={"autoApproveSelector": selector})
+    tried = set()
+    monkeypatch.setattr(
+        automatic, "selects_gpu", lambda selector, *_: tried.add(selector.match_expressions) or True
+    )
+    await cluster.add_node(gpus=2, labels={**RACK, "tenant": "t7"})
+    assert (pools_of(cluster), len(tried)) == (["p7", "p7"], 1)

@@ -10,6 +10,7 @@ from gpuplane.api import names
 from gpuplane.api.core import NODE
 from gpuplane.api.device import GPU_DEVICE
 from gpuplane.api.node_state import GPU_NODE_STATE
+from gpuplane.controllers.settings import ControllerSettings
 from tests.support.cluster import condition, message
 
 
@@ -132,6 +133,7 @@ async def test_an_absent_card_says_so_and_its_device_can_be_deleted(cluster):
     assert len(await cluster.client.list(GPU_DEVICE)) == 1
 
 
+@pytest.mark.parametrize("controller_settings", [ControllerSettings(), ControllerSettings(qps=1, burst=1)])
 async def test_a_replaced_card_is_checked_against_the_pools_selector(cluster):
     node = await cluster.add_node(model="L4", gpus=1)
     await cluster.add_pool("p", deviceSelector={"include": {"products": ["NVIDIA L4"]}})

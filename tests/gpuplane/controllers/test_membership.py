@@ -225,3 +225,44 @@ async def test_a_stale_annotation_is_cleared_while_the_webhook_is_down(cluster):
     assert cluster.device(0).metadata.annotations == {}
     with pytest.raises(ApiError, match="failed calling webhook"):
         await cluster.assign("p", 0)
+
+
+async def test_a_mig_mode_is_not_given_back_under_another_owner(cluster):
+    node = await cluster.add_node()
+    await cluster.add_pool("p", profile="3g.40gb")
+    await cluster.assign("p", 0)
+    pod = await cluster.run_pod("p")
+    await cluster.assign(None, 0)
+    await cluster.edit_node(**foreign_mig_manager(True))
+    await cluster.finish(pod)
+    assert len(node.machine.gpus[0].instances) == 2
+    await cluster.edit_node(**foreign_mig_manager(False))
+    assert not node.machine.gpus[0].mig_enabled
+
+
+async def test_a_pool_created_again_with_another_backend_evicts_nobody(cluster):
+    await cluster.add_node()
+    await cluster.add_pool("p", "team-a")
+    await cluster.add_pool("q", "team-b")
+    await cluster.assign("p", 0)
+    await cluster.assign("q", 1, 2)
+    await cluster.client.delete(GPU_POOL, "p", "team-a")
+    await cluster.add_pool("p", "team-a", backend="DRA")
+    assert (cluster.allocatable("q"), condition(cluster.device(0), "Assigned")) == (
+        2,
+        ("False", "BackendConflict"),
+    )
+
+
+async def test_a_pod_left_waiting_never_gets_the_gpus_of_another_namespaces_pool(cluster):
+    await cluster.add_node()
+    await cluster.add_pool("p", "team-a")
+    stray = await cluster.run_pod("p")
+    await cluster.delete_pool("p")
+    await cluster.add_pool("p", "team-b")
+    await cluster.assign("p", 0)
+    assert (await cluster.refresh(stray)).status.phase == "Pending"
+    assert "namespace team-a" in message(cluster.device(0), "Assigned")
+    assert cluster.world.checker.violations() == []
+    await cluster.finish(stray)
+    assert cluster.allocatable("p") == 1

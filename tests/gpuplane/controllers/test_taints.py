@@ -51,3 +51,14 @@ async def test_the_common_key_is_a_setting(cluster):
     await cluster.assign("a", 0)
     assert cluster.taints() == [("example.com/pooled", "", "NoSchedule")]
     assert (await cluster.run_pod("a")).status.phase == "Running"
+
+
+async def test_a_taint_of_ours_that_is_overwritten_becomes_theirs(cluster):
+    await cluster.add_node()
+    await cluster.add_pool("a")
+    await cluster.assign("a", 0)
+    await cluster.edit_node(
+        spec={"taints": [{"key": "nvidia.com/gpu", "value": "mine", "effect": "NoSchedule"}]}
+    )
+    await cluster.assign(None, 0)
+    assert cluster.taints() == [("nvidia.com/gpu", "mine", "NoSchedule")]

@@ -123,3 +123,20 @@ def test_after_any_faults_cache_index_and_handlers_agree_with_the_server(steps):
         ]
 
     run_virtually(main())
+
+
+async def test_a_bookmark_from_an_older_server_moves_the_watch_on():
+    asked = []
+
+    class OlderServer:
+        async def send(self, _):
+            return b'{"metadata":{"resourceVersion":"1"},"items":[]}'
+
+        async def watch(self, request):
+            asked.append(request.query["resourceVersion"])
+            yield [("BOOKMARK", b'{"metadata":{"resourceVersion":"5","creationTimestamp":null},"spec":{}}')]
+
+    async with TaskScope() as scope:
+        scope.spawn(Informer(Client(OlderServer(), clock=Clock()), NODE).run())
+        await eventually(lambda: len(asked) == 2)
+    assert asked == ["1", "5"]

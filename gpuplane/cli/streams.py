@@ -1,0 +1,45 @@
+"""Standard output and error, as they come: closed, full, or in a narrow encoding."""
+
+import io
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TextIO
+
+import typer
+from rich.console import Console
+
+
+def _discard(stream: TextIO) -> None:
+    """From now on, what is still buffered included, so that the interpreter's last flush cannot fail."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+class ProgressConsole(Console):
+    """On standard error. If its reader goes away, the work goes on without it."""
+
+    def __init__(self) -> None:
+        super().__init__(stderr=True)
+
+    def on_broken_pipe(self) -> None:
+        _discard(sys.stderr)
+
+
+class _ResultConsole(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError
+
+
+@contextmanager
+def results() -> Iterator[Console]:
+    """A console on standard output. A reader that stops early, such as `head`, is no error."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    try:
+        yield _ResultConsole()
+    except OSError as error:
+        _discard(sys.stdout)
+        if not isinstance(error, BrokenPipeError):
+            typer.echo(f"error: standard output: {error.strerror}", err=True)
+            raise typer.Exit(1) from None
