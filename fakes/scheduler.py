@@ -5,12 +5,12 @@ and any other to the emptiest.
 """
 
 import math
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import islice
+from itertools import count, islice
 from typing import Any
 
 import msgspec
@@ -52,6 +52,7 @@ class _Host:
 class _Claim:
     pod: _Pod
     requests: dict[str, int]
+    arrival: int
     host: str = ""
     told_unschedulable: bool = False
 
@@ -67,9 +68,10 @@ class Scheduler:
         self._name = name
         self._hosts: dict[str, _Host] = {}
         self._claims: dict[str, _Claim] = {}
-        # Both by resource: the nodes with some free, and the Pods that found no room, oldest first.
+        # Both by resource: the nodes with some free, and the Pods that found no room, by size.
         self._roomy: dict[str, dict[str, _Host]] = {}
-        self._waiting: dict[str, dict[str, _Claim]] = {}
+        self._waiting: dict[str, dict[int, dict[str, _Claim]]] = {}
+        self._arrivals = count()
         self._queue: WorkQueue[str] = WorkQueue("scheduler", self._schedule)
 
     async def run(self) -> None:
@@ -100,7 +102,9 @@ class Scheduler:
             return
         uid = new.metadata.uid
         if uid not in self._claims:
-            self._claims[uid] = _Claim(new, {**effective_requests(new.spec, _requests), "pods": 1000})
+            self._claims[uid] = _Claim(
+                new, {**effective_requests(new.spec, _requests), "pods": 1000}, next(self._arrivals)
+            )
             if not new.spec.node_name and new.spec.scheduler_name == self._name:
                 self._queue.add(uid)
         claim = self._claims[uid]
@@ -116,7 +120,7 @@ class Scheduler:
                 self._fill(host)
 
     def _place(self, claim: _Claim, host: str) -> None:
-        self._waiting.get(claim.scarcest, {}).pop(claim.pod.metadata.uid, None)
+        self._line(claim).pop(claim.pod.metadata.uid, None)
         if claim.host:
             self._adjust(claim.host, claim.requests, 1)
         claim.host = host
@@ -136,13 +140,24 @@ class Scheduler:
     def _fill(self, name: str) -> None:
         """Give a node that has changed to the waiting Pods that now fit it."""
         host = self._hosts[name]
-        for resource in [resource for resource in host.free if self._waiting.get(resource)]:
-            while host.free[resource] > 0:
-                claim = next((c for c in self._waiting[resource].values() if _fits(c, host)), None)
+        for resource in [resource for resource in host.free if resource in self._waiting]:
+            while host.free["pods"] > 0:
+                lines = [
+                    line for size, line in self._waiting[resource].items() if size <= host.free[resource]
+                ]
+                firsts = (
+                    next((claim for claim in line.values() if not _misfit(claim, host)), None)
+                    for line in lines
+                )
+                claim = min(filter(None, firsts), key=lambda claim: claim.arrival, default=None)
                 if claim is None:
                     break
                 self._place(claim, name)
                 self._queue.add(claim.pod.metadata.uid)
+
+    def _line(self, claim: _Claim) -> dict[str, _Claim]:
+        by_size = self._waiting.setdefault(claim.scarcest, {})
+        return by_size.setdefault(claim.requests[claim.scarcest], OrderedDict())
 
     async def _schedule(self, uid: str) -> None:
         claim = self._claims.get(uid)
@@ -160,8 +175,15 @@ class Scheduler:
         roomy = self._roomy.get(resource, {})
         pack = "podAffinity" in (claim.pod.spec.affinity or ())
         names = reversed(roomy) if pack else iter(roomy)
-        fitting = islice((name for name in names if _fits(claim, roomy[name])), ENOUGH_NODES)
+        fitting = islice((name for name in names if not _misfit(claim, roomy[name])), ENOUGH_NODES)
         return (min if pack else max)(fitting, key=lambda name: roomy[name].free[resource], default="")
+
+    def _why_unschedulable(self, claim: _Claim) -> str:
+        resource, amount = claim.scarcest, claim.requests[claim.scarcest]
+        for host in self._roomy.get(resource, {}).values():
+            if host.free[resource] >= amount:
+                return f"the nodes with free {resource} {_misfit(claim, host)}"
+        return f"no node has {amount // 1000} of {resource} free"
 
     async def _bind(self, claim: _Claim) -> None:
         metadata = claim.pod.metadata
@@ -175,14 +197,14 @@ class Scheduler:
 
     async def _hold(self, claim: _Claim) -> None:
         metadata = claim.pod.metadata
-        self._waiting.setdefault(claim.scarcest, {})[metadata.uid] = claim
+        self._line(claim)[metadata.uid] = claim
         if not claim.told_unschedulable:
             claim.told_unschedulable = True
             condition = {
                 "type": "PodScheduled",
                 "status": "False",
                 "reason": "Unschedulable",
-                "message": f"no node that the Pod may use has enough free {claim.scarcest}",
+                "message": self._why_unschedulable(claim),
             }
             with suppress(ApiError):  # The note is a courtesy; the Pod waits either way.
                 patch = {"status": {"conditions": [condition]}}
@@ -201,22 +223,21 @@ def _requests(container: Container) -> Iterator[tuple[str, int]]:
     return (entry for entry in amounts if entry[1])
 
 
-def _fits(claim: _Claim, host: _Host) -> bool:
+def _misfit(claim: _Claim, host: _Host) -> str:
+    """What keeps the Pod off this node, or "" if it fits."""
     node, spec = host.node, claim.pod.spec
+    for resource, amount in claim.requests.items():
+        if host.free[resource] < amount:
+            return "are at their limit of Pods" if resource == "pods" else f"have too little {resource} free"
     if node is None or node.spec.unschedulable:
-        return False
-    if any(host.free[resource] < amount for resource, amount in claim.requests.items()):
-        return False
+        return "are cordoned"
     labels = node.metadata.labels
-    return (
-        (spec.node_selector or {}).items() <= labels.items()
-        and _affinity_allows(spec, labels)
-        and all(
-            taint.effect == "PreferNoSchedule"
-            or any(toleration.tolerates(taint) for toleration in spec.tolerations)
-            for taint in node.spec.taints
-        )
-    )
+    if not ((spec.node_selector or {}).items() <= labels.items() and _affinity_allows(spec, labels)):
+        return "do not match its node selector or affinity"
+    for taint in node.spec.taints:
+        if taint.effect != "PreferNoSchedule" and not any(t.tolerates(taint) for t in spec.tolerations):
+            return f"have the taint {taint.key}"
+    return ""
 
 
 def _affinity_allows(spec: _Spec, labels: dict[str, str]) -> bool:

@@ -92,7 +92,8 @@ class Actors:
                 raise
             # The API server alone judges a pool. Its message names the field, which gives the line.
             field = re.search(r"\b(?:spec|metadata)((?:\.\w+(?:\[\d+\])?)+)", error.message)
-            raise self._plan.document.error(pool.place + (field[1] if field else ""), error.message) from None
+            key = field[1] if field else ".name" if "name" in error.message else ""
+            raise self._plan.document.error(pool.place + key, error.message) from None
 
     async def _start_node(self, node: PlannedNode) -> None:
         await self._world.add_node(Machine(node.name, MODELS[node.model], node.gpus), node.labels)

@@ -5,17 +5,17 @@ import os
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from rich import box
-from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from gpuplane.cli.streams import ProgressConsole, results
 from simulator.scenario import catalog
 from simulator.scenario.source import ScenarioError
 
@@ -55,7 +55,7 @@ def run(
     output: OutputOption = Output.TABLE,
 ) -> None:
     """Run a scenario on virtual time. Exits 1 if an invariant is violated, and 2 on a bad scenario."""
-    errors = Console(stderr=True)
+    errors = ProgressConsole()
     _stop_on_signals(show_cursor=errors.is_interactive)
 
     from simulator import display
@@ -64,18 +64,19 @@ def run(
     from simulator.scenario.plan import make_plan
 
     with _bad_input():
-        if json_file:
-            _check_writable(json_file)
         plan = make_plan(Document(catalog.locate(scenario)), seed)
+        if json_file:
+            _check_writable(json_file, inputs=plan.document.files())
         with display.live_progress(plan, errors) as show:
             report = run_plan(plan, on_progress=show)
     # All that is left is output, which an interruption could only cut in half.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     saved = json_file is None or _save(json_file, report.to_json())
-    if output is Output.JSON:
-        typer.echo(report.to_json(), nl=False)
-    else:
-        display.print_summary(report, Console())
+    with results() as console:
+        if output is Output.JSON:
+            typer.echo(report.to_json(), nl=False)
+        else:
+            display.print_summary(report, console)
     raise typer.Exit(0 if report.ok and saved else 1)
 
 
@@ -97,9 +98,6 @@ def list_scenarios(output: OutputOption = Output.TABLE) -> None:
                 "file": str(path),
             }
         )
-    if output is Output.JSON:
-        typer.echo(json.dumps(rows, indent=2))
-        return
     table = Table("Name", "Nodes", "GPUs", "Pools", "Description", box=box.SIMPLE_HEAD, pad_edge=False)
     for column in table.columns[1:4]:
         column.justify = "right"
@@ -109,7 +107,11 @@ def list_scenarios(output: OutputOption = Output.TABLE) -> None:
             *(f"{row[key]:,}" for key in ("nodes", "gpus", "pools")),
             Text(str(row["description"])),
         )
-    Console().print(table)
+    with results() as console:
+        if output is Output.JSON:
+            typer.echo(json.dumps(rows, indent=2))
+        else:
+            console.print(table)
 
 
 @contextmanager
@@ -121,9 +123,13 @@ def _bad_input() -> Iterator[None]:
         raise typer.Exit(2) from None
 
 
-def _check_writable(path: Path) -> None:
+def _check_writable(path: Path, *, inputs: list[Path]) -> None:
     """Before the run, so that minutes of it are not lost to a typing mistake."""
+    if str(path) == "-":
+        raise ScenarioError("--json takes a file; for standard output, use -o json")
     try:
+        if path.exists() and any(map(path.samefile, inputs)):
+            raise ScenarioError(f"--json {path}: the scenario reads this file; give another")
         writable = (
             not path.is_dir()
             and os.access(path if path.exists() else path.parent, os.W_OK)
@@ -149,7 +155,8 @@ def _stop_on_signals(*, show_cursor: bool) -> None:
 
     def stop(number: int, _: object) -> None:
         cursor = b"\x1b[?25h" if show_cursor else b""
-        os.write(sys.stderr.fileno(), cursor + b"\ninterrupted; no report was written\n")
+        with suppress(OSError):
+            os.write(sys.stderr.fileno(), cursor + b"\ninterrupted; no report was written\n")
         os._exit(128 + number)
 
     for number in (signal.SIGINT, signal.SIGTERM):

@@ -76,6 +76,7 @@ def print_summary(report: Report, console: Console) -> None:
         ("GPUs held back", report.held_back),
         ("Assignments denied", report.denied_assignments),
         ("Pods denied", report.denied_pods),
+        ("Pods pending", report.pending_pods),
     ):
         _print_list(console, title, [f"{count:,} x {cause}" for cause, count in causes.items()], "yellow")
     _print_list(console, "Violations", report.violations, "red")
@@ -85,6 +86,7 @@ def print_summary(report: Report, console: Console) -> None:
 
 def _pool_table(report: Report) -> Table:
     table = Table("Pool", "Scope", "Unit", box=box.SIMPLE_HEAD, pad_edge=False)
+    table.columns[0].overflow = "fold"
     for title in ("Total", "Used", "Peak"):
         table.add_column(title, justify="right")
     if (hidden := len(report.pools) - SHOWN_POOLS) > 0:

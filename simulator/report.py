@@ -5,8 +5,8 @@ from collections import Counter
 
 import msgspec
 
-from fakes.apiserver.filters import Filter
 from fakes.apiserver.storage import Storage
+from fakes.apiserver.table import decode
 from gpuplane.api.conditions import find_condition
 from gpuplane.api.device import ASSIGNED, GPU_DEVICE
 
@@ -53,6 +53,7 @@ class Report(msgspec.Struct, rename="camel"):
     held_back: dict[str, int]
     denied_assignments: dict[str, int]
     denied_pods: dict[str, int]
+    pending_pods: dict[str, int]
     control_plane_writes: int
     writes: WriteCounts
     converged_seconds: float
@@ -75,11 +76,22 @@ def digest(storage: Storage) -> str:
 
 def held_back(storage: Storage) -> dict[str, int]:
     causes: Counter[str] = Counter()
-    unassigned = Filter(
-        namespace="", labels="", fields="status.state!=Assigned", selectable=("status.state",)
-    )
-    for record in storage.tables[GPU_DEVICE.plural].select(unassigned):
+    for record in storage.tables[GPU_DEVICE.plural].where("status.state!=Assigned"):
         assigned = find_condition(GPU_DEVICE.decode(record.raw).status.conditions, ASSIGNED)
         if assigned and assigned.status != "True":
             causes[f"{assigned.reason}: {assigned.message}"] += 1
+    return dict(causes.most_common())
+
+
+def pending_pods(storage: Storage) -> dict[str, int]:
+    """By what the scheduler said when it first tried each."""
+    causes: Counter[str] = Counter()
+    for record in storage.tables["pods"].where("status.phase=Pending"):
+        pod = decode(record.raw)
+        said = [
+            condition["message"]
+            for condition in pod["status"].get("conditions", ())
+            if "message" in condition
+        ]
+        causes[said[0] if said else f"the scheduler {pod['spec']['schedulerName']} is not simulated"] += 1
     return dict(causes.most_common())

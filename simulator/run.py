@@ -185,7 +185,7 @@ class _Run:
             pods.count("status.phase", phase) for phase in ("Running", "Pending", "Succeeded", "Failed")
         )
         return Report(
-            scenario=self._plan.document.path.stem,
+            scenario=self._plan.document.name,
             seed=self._plan.seed,
             ok=not violations,
             violations=violations,
@@ -197,6 +197,7 @@ class _Run:
             pods=PodCounts(actors.pods_created, *phases, denied=actors.denied_pods.total()),  # type: ignore[misc]
             held_back=report.held_back(storage),
             denied_assignments=dict(actors.denied_assignments.most_common()),
+            pending_pods=report.pending_pods(storage),
             denied_pods=dict(actors.denied_pods.most_common()),
             control_plane_writes=world.ledger.other_than(),
             writes=self._writes,

@@ -6,6 +6,8 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
+import msgspec
+
 from agent.hardware.nvml import NvmlHardware
 from agent.run import run_agent
 from fakes.apiserver.admission import User
@@ -58,9 +60,10 @@ class World:
         self.settings = settings
         self.clock = Clock(now=lambda: EPOCH + loop.time(), rng=random.Random(f"jitter/{seed}"))
         self.server = ApiServer(clock=self.clock, rng=random.Random(f"server/{seed}"))
+        self._kubelet_rng = random.Random(f"kubelet/{seed}")
         self.ledger = WriteLedger()
         self.server.on_write = self.ledger.record
-        self.checker = Checker(self.server.storage)
+        self.checker = Checker(self.server.storage, msgspec.to_builtins(settings.device_approval))
         self.admin = self.client("admin")
         self.nodes: dict[str, SimNode] = {}
         self.controllers: dict[str, asyncio.Task[object]] = {}
@@ -90,7 +93,11 @@ class World:
     async def add_node(self, machine: Machine, labels: Mapping[str, str]) -> SimNode:
         client = self.client(f"system:node:{machine.name}")
         kubelet = Kubelet(
-            machine, client=client, scope=self.scope, labels={names.PRESENT_LABEL: "true", **labels}
+            machine,
+            client=client,
+            scope=self.scope,
+            labels={names.PRESENT_LABEL: "true", **labels},
+            rng=self._kubelet_rng,
         )
         self.checker.watch(kubelet)
         link = self.server.connect(User(AGENT_USER, {NODE_NAME_CLAIM: [machine.name]}))

@@ -79,6 +79,11 @@ class Table:
         keys = self._index(filter.anchor[0]).get(filter.anchor[1], {}) if filter.anchor else self.records
         return [record for key in sorted(keys) if filter.matches((record := self.records[key]).attributes)]
 
+    def where(self, fields: str) -> list[Record]:
+        return self.select(
+            Filter(namespace="", labels="", fields=fields, selectable=self.resource.selectable)
+        )
+
     def count(self, field: str, value: str) -> int:
         return len(self._index(FIELD + field).get(value, ()))
 

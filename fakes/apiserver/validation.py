@@ -39,7 +39,7 @@ def validate(resource: Resource, obj: Json, old: Json | None) -> None:
     elif resource.kind == "Pod" and old is None:
         faults += _pod_faults(obj)
     if faults:
-        listed = ", ".join(f"{path.lstrip('.') or '<nil>'}: {text}" for path, text in faults)
+        listed = ", ".join(f"{path.lstrip('.')}: {text}" if path else text for path, text in faults)
         raise api_error(
             422, "Invalid", f'{resource.kind} "{obj["metadata"].get("name")}" is invalid: {listed}'
         )
@@ -49,12 +49,11 @@ def _metadata_faults(resource: Resource, metadata: Json, old: Json) -> Iterator[
     if not old:
         name = metadata.get("name", "")
         valid, limit = (_label_name, 63) if resource.kind == "Namespace" else (_subdomain_name, 253)
-        if len(name) > limit or not valid(name):
-            yield (
-                "metadata.name",
-                f"Invalid value: a name has at most {limit} lower case letters, digits and '-', "
-                "and starts and ends with a letter or digit",
-            )
+        if len(name) > limit:
+            yield "metadata.name", f"Invalid value: must be no more than {limit} characters"
+        elif not valid(name):
+            rule = "use lower case letters, digits and '-', and start and end with a letter or digit"
+            yield "metadata.name", f"Invalid value: {rule}"
     for field in ("labels", "annotations"):
         entries = metadata.get(field)
         if not entries:

@@ -1,6 +1,7 @@
 """The kubelet's device manager. To an agent it is a `KubeletLink` that calls its servicers directly."""
 
 import asyncio
+import random
 from collections.abc import Callable, Iterable
 from contextlib import aclosing
 from typing import NamedTuple
@@ -31,7 +32,7 @@ class Booking(NamedTuple):
 class DeviceManager:
     """Like the real one, it books each resource apart, and cannot tell that two offer the same GPU."""
 
-    def __init__(self, scope: TaskScope, *, on_change: Callable[[], None]) -> None:
+    def __init__(self, scope: TaskScope, *, rng: random.Random, on_change: Callable[[], None]) -> None:
         # By resource, then by id: whether the device is healthy.
         self.devices: dict[str, dict[str, bool]] = {}
         # By Pod UID. It outlives a restart, as the real checkpoint file does.
@@ -39,6 +40,7 @@ class DeviceManager:
         self.registrations = 0
         self.answering = True
         self._scope = scope
+        self._rng = rng
         self._on_change = on_change
         self._endpoints: dict[str, tuple[DevicePlugin, asyncio.Task[object]]] = {}
 
@@ -78,7 +80,8 @@ class DeviceManager:
         free = [
             unit for unit, healthy in self.devices.get(resource, {}).items() if healthy and unit not in booked
         ]
-        ids = tuple([*sorted(reusable), *free][:count])
+        # The real one takes them from an unordered set, unless the plugin states a preference.
+        ids = tuple([*sorted(reusable), *self._rng.sample(free, min(count, len(free)))][:count])
         if len(ids) < count or resource not in self._endpoints:
             raise AllocationRefused(f"requested {count} of {resource}, and {len(ids)} are available")
         grant = Grant(resource, ids, self._endpoints[resource][0].allocate(ids).envs, init)

@@ -1,6 +1,7 @@
 """The kubelet's side of the API: it registers its Node, publishes allocatable, and runs its Pods."""
 
 import asyncio
+import random
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
@@ -18,7 +19,8 @@ from gpuplane.kube.errors import AlreadyExists, ApiError, Conflict, Invalid, Not
 from gpuplane.kube.informer import Informer
 from gpuplane.tasks import TaskScope
 
-BASE_RESOURCES = {"cpu": "128", "memory": "1Ti", "pods": "110"}
+MAX_PODS = 110
+BASE_RESOURCES = {"cpu": "128", "memory": "1Ti", "pods": str(MAX_PODS)}
 RETRY_SECONDS = 1.0
 
 _NODE = NODE.view(Object)
@@ -26,10 +28,16 @@ _NODE = NODE.view(Object)
 
 class Kubelet:
     def __init__(
-        self, machine: Machine, *, client: Client, scope: TaskScope, labels: Mapping[str, str]
+        self,
+        machine: Machine,
+        *,
+        client: Client,
+        scope: TaskScope,
+        labels: Mapping[str, str],
+        rng: random.Random,
     ) -> None:
         self.machine = machine
-        self.devices = DeviceManager(scope, on_change=self._on_devices)
+        self.devices = DeviceManager(scope, rng=rng, on_change=self._on_devices)
         # Called whenever a plugin's list arrives or a container starts.
         self.observer: Callable[[Kubelet], None] | None = None
         self._client = client

@@ -72,7 +72,7 @@ class RunningPod:
     def _container(self, grants: list[Grant]) -> Iterator[None]:
         with ExitStack() as stack:
             for grant in grants:
-                process = Process(self._pod.metadata.key, grant.resource)
+                process = Process(self._pod.metadata.key, grant.resource, grant.ids)
                 for uuid in grant.envs.get(VISIBLE_DEVICES, "").split(","):
                     device = self._machine.find(uuid)
                     if device is None:

@@ -22,10 +22,11 @@ def slot_address(slot: int) -> str:
 
 
 class Process(NamedTuple):
-    """Something that computes on a card or a MIG device. `resource` is what the kubelet gave it."""
+    """It computes on a card or a MIG device. The rest is what the kubelet gave it, if anything."""
 
     owner: str
     resource: str = ""
+    ids: tuple[str, ...] = ()
 
 
 @dataclass(slots=True, eq=False)

@@ -1,142 +1,156 @@
-"""What must hold once the cluster has settled: statuses agree with the hardware and the Pods."""
+"""What must hold of the devices once the cluster has settled. A GPU is left out only for a true reason."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
 
-from fakes.apiserver.storage import Storage
-from fakes.kubelet.kubelet import Kubelet
-from fakes.nvml.machine import FakeGpu
-from simulator.checker.terms import CLUSTER, NAMESPACED, offers, resource_name
-
-Json = dict[str, Any]
-# A pool's name and namespace.
-PoolKey = tuple[str, str]
+from simulator.checker.grounds import Slot, node_troubles, objections, other_owners, selects
+from simulator.checker.terms import CLUSTER, NAMESPACED, Json, PoolKey, Snapshot, offers
 
 
-class StatusCheck:
-    """Good for one pass over the cluster."""
+class DeviceCheck:
+    """Good for one pass, after which `totals` has each pool's true size."""
 
-    def __init__(self, storage: Storage, kubelets: Sequence[Kubelet]) -> None:
-        self._storage = storage
-        nodes = storage.tables["nodes"].records
-        self._kubelets = {
-            kubelet.machine.name: kubelet for kubelet in kubelets if kubelet.machine.name in nodes
-        }
-        self._pools = {
-            (pool["metadata"]["name"], pool["metadata"].get("namespace", "")): pool
-            for plural in ("gpupools", "clustergpupools")
-            for pool in storage.objects(plural)
-        }
-        self._by_resource = {resource_name(*key): pool for key, pool in self._pools.items()}
-        self._totals: Counter[PoolKey] = Counter()
-        self._seats: Counter[tuple[str, PoolKey]] = Counter()
+    def __init__(self, cluster: Snapshot, approval: Json) -> None:
+        self.totals: Counter[PoolKey] = Counter()
+        self._cluster = cluster
+        self._approval = approval
+        self._seats: dict[str, Counter[PoolKey]] = {node: Counter() for node in cluster.kubelets}
         self._listed: set[tuple[str, str]] = set()
-        self._offers: tuple[str, dict[str, Counter[str]], dict[str, Counter[str]]] = ("", {}, {})
-
-    def violations(self) -> Iterator[str]:
-        for device in self._storage.objects("gpudevices"):
-            yield from (f"GPUDevice {device['metadata']['name']} {text}" for text in self._device(device))
-        for name, kubelet in self._kubelets.items():
-            machine = kubelet.machine
-            for gpu in () if machine.driver_error else machine.gpus:
-                if not gpu.lost and (name, gpu.address) not in self._listed:
-                    yield f"GPU {gpu.address} of {name} has no GPUDevice"
-        for (node, key), seats in self._seats.items():
-            if seats > self._pools[key]["spec"]["resource"].get("maxDevicesPerNode", seats):
-                yield f"pool {key[0]} has {seats} GPUs on {node}, which is past its limit"
-        yield from self._capacities()
-
-    def _device(self, device: Json) -> Iterator[str]:
-        status = device.get("status", {})
-        node, hardware = status.get("nodeName"), status.get("hardware", {})
-        if node not in self._kubelets:
-            yield "belongs to no node"
-            return
-        address = hardware["pci"]["address"]
-        self._listed.add((node, address))
-        gpu = next((gpu for gpu in self._kubelets[node].machine.gpus if gpu.address == address), None)
-        if gpu and not gpu.lost and (gpu.uuid, gpu.model.product) != (hardware["uuid"], hardware["product"]):
-            yield f"describes {hardware['uuid']}, but the slot holds {gpu.uuid}"
-        annotations = device["metadata"].get("annotations", {})
-        asked = [
-            p + annotations[f"{p}assignment"]
-            for p in (NAMESPACED, CLUSTER)
-            if annotations.get(f"{p}assignment")
+        self._takers = [
+            (key, rules["autoApproveSelector"])
+            for key, pool in cluster.pools.items()
+            if any(
+                (rules := pool["spec"].get("deviceAssignment", {})).get("autoApproveSelector", {}).values()
+            )
+            and not rules.get("requireAnnotation")
+            and key.namespace in ("", *approval.get("namespaces", ()))
         ]
 
+    def violations(self) -> Iterator[str]:
+        # Whether a GPU is rightly left out depends on its neighbours, so those wait for a second round.
+        left_out = []
+        for device in self._cluster.storage.objects("gpudevices"):
+            name, status = device["metadata"]["name"], device.get("status", {})
+            kubelet = self._cluster.kubelets.get(status.get("nodeName"))
+            if kubelet is None:
+                yield f"GPUDevice {name} belongs to no node"
+                continue
+            address = status["hardware"]["pci"]["address"]
+            self._listed.add((kubelet.machine.name, address))
+            slot = Slot(
+                device, kubelet, next((g for g in kubelet.machine.gpus if g.address == address), None)
+            )
+            yield from (f"GPUDevice {name} {text}" for text in self._agreement(slot))
+            if status["state"] != "Assigned" and (self._takers or _asked(device)):
+                left_out.append(slot)
+        for slot in left_out:
+            check = self._held_back if _asked(slot.device) else self._not_taken
+            yield from (f"GPUDevice {slot.device['metadata']['name']} {text}" for text in check(slot))
+        yield from self._nodes()
+
+    def _nodes(self) -> Iterator[str]:
+        for node, kubelet in self._cluster.kubelets.items():
+            for gpu in () if kubelet.machine.driver_error else kubelet.machine.gpus:
+                if not gpu.lost and (node, gpu.address) not in self._listed:
+                    yield f"GPU {gpu.address} of {node} has no GPUDevice"
+            for key, seats in self._seats[node].items():
+                if seats > self._spec(key)["resource"].get("maxDevicesPerNode", seats):
+                    yield f"pool {key.name} has {seats} GPUs on {node}, which is past its limit"
+            if len({self._spec(key)["backend"] for key in self._seats[node]}) > 1:
+                yield f"{node} has pools of more than one backend"
+
+    def _spec(self, key: PoolKey) -> Json:
+        spec: Json = self._cluster.pools[key]["spec"]
+        return spec
+
+    def _agreement(self, slot: Slot) -> Iterator[str]:
+        """Whether the status is true of the card, the pool and the kubelet."""
+        status, gpu = slot.device["status"], slot.gpu
+        uuid = status["hardware"]["uuid"]
+        if gpu and not gpu.lost and (gpu.uuid, gpu.model.product) != (uuid, status["hardware"]["product"]):
+            yield f"describes {uuid}, but the slot holds {gpu.uuid}"
         expected: Counter[str] = Counter()
-        if ref := status.get("poolRef"):
-            key = ref["name"], ref.get("namespace", "")
-            if key not in self._pools or asked != [resource_name(*key)]:
-                yield f"is a member of {ref}, but is annotated for {asked} or that pool does not exist"
+        if "poolRef" in status:
+            key = PoolKey.of(status["poolRef"])
+            if key not in self._cluster.pools or _asked(slot.device) != [key.resource]:
+                yield f"is a member of {key.name}, which is gone or is not the pool in its annotation"
                 return
-            resource = self._pools[key]["spec"]["resource"]
-            units = _instances(gpu, hardware, resource.get("migProfile")) * resource["slicesPerUnit"]
-            self._totals[key] += units
-            self._seats[node, key] += 1
+            yield from (
+                f"is a member of {key.name} despite {why}" for why in objections(self._cluster, slot, key)
+            )
+            resource = self._spec(key)["resource"]
+            profile = resource.get("migProfile")
+            instances = slot.profiles.get(profile, 0) if profile else 1
+            self.totals[key] += instances * resource["slicesPerUnit"]
+            self._seats[slot.node][key] += 1
             if status["state"] == "Assigned":
-                expected[asked[0]] = units
-                if gpu is None or not _laid_out(gpu, resource.get("migProfile")):
+                expected[key.resource] = instances * resource["slicesPerUnit"]
+                usable = gpu and (gpu.mig_enabled, [i.profile.name for i in gpu.instances if i.computes])
+                if usable != ((True, [profile] * instances) if profile else (False, [])):
                     yield f"is Assigned, but the GPU is not laid out as {resource}"
-        offered = self._offered(node, hardware["uuid"], healthy_only=not expected)
+        cordoned = slot.device["metadata"].get("annotations", {}).get(f"{NAMESPACED}cordoned") == "true"
+        offered = offers(slot.kubelet, uuid, healthy=not (cordoned and expected))
         if offered != expected:
             yield f"is {status['state']}, which means {dict(expected)}, but the kubelet has {dict(offered)}"
-        if asked and status["state"] != "Assigned":
-            yield from self._excuse(status, self._by_resource.get(asked[0]))
 
-    def _offered(self, node: str, uuid: str, *, healthy_only: bool) -> Counter[str]:
-        # Devices come sorted by name, and so mostly node by node.
-        if self._offers[0] != node:
-            kubelet = self._kubelets[node]
-            self._offers = node, offers(kubelet, healthy_only=False), offers(kubelet, healthy_only=True)
-        _, listed, healthy = self._offers
-        return (healthy if healthy_only else listed).get(uuid, Counter())
-
-    def _excuse(self, status: Json, pool: Json | None) -> Iterator[str]:
-        """A GPU may be held back, but only for a cause that it names and that its pool can give."""
+    def _held_back(self, slot: Slot) -> Iterator[str]:
+        status, asked = slot.device["status"], _asked(slot.device)
         condition = next((c for c in status.get("conditions", ()) if c["type"] == "Assigned"), None)
         if condition is None or not condition.get("message"):
             yield "is annotated and not Assigned, and no condition says why"
             return
-        spec = pool["spec"] if pool else {"resource": {}}
-        groundless = {
-            "AwaitingAgent": True,
-            "MaxDevicesPerNode": "maxDevicesPerNode" not in spec["resource"],
-            "NodeSelectorMismatch": "nodeSelector" not in spec,
-            "DeviceSelectorMismatch": "deviceSelector" not in spec,
-            "BackendUnavailable": spec.get("backend") == "DevicePlugin",
-        }
-        if groundless.get(condition["reason"]):
-            yield f"is stuck: {condition['reason']}: {condition['message']}"
+        rivals = self._cluster.by_name.get(asked[0].partition("/")[2], [])
+        keys = [key for key in rivals if key.resource == asked[0]]
+        grounds = {why for key in keys for why in self._obstacles(slot, key)}
+        if len(asked) > 1:
+            grounds.add("ConflictingAnnotations")
+        if len(rivals) > 1 or not keys:
+            grounds.add("PoolNotFound")
+        if slot.device["metadata"]["labels"].get(f"{NAMESPACED}ignore") == "true":
+            grounds.add("Ignored")
+        if "poolRef" in status:
+            grounds.update(node_troubles(slot))
+            if any(self._spec(key)["backend"] != "DevicePlugin" for key in keys):
+                grounds.add("BackendUnavailable")
+        if condition["reason"] not in grounds:
+            yield f"is held back without cause: {condition['reason']}: {condition['message']}"
 
-    def _capacities(self) -> Iterator[str]:
-        used: Counter[PoolKey] = Counter()
-        for kubelet in self._kubelets.values():
-            for booking in kubelet.devices.bookings.values():
-                for resource, _ in {(grant.resource, unit) for grant in booking.grants for unit in grant.ids}:
-                    used[
-                        resource.partition("/")[2], "" if resource.startswith(CLUSTER) else booking.namespace
-                    ] += 1
-        for key, pool in self._pools.items():
-            total = self._totals[key]
-            truth = {"total": total, "used": used[key], "available": max(0, total - used[key])}
-            shown = pool.get("status", {}).get("capacity")
-            if shown != truth:
-                yield f"pool {key[0]} shows {shown}, but its hardware and Pods give {truth}"
+    def _not_taken(self, slot: Slot) -> Iterator[str]:
+        metadata = slot.device["metadata"]
+        labels = self._cluster.node_labels(slot.node) | metadata["labels"]
+        selector = self._approval.get("selector", {})
+        approved = {"Automatic": True, "Selector": any(selector.values()) and selects(selector, labels)}
+        if (
+            approved.get(self._approval.get("mode", ""))
+            and metadata.get("annotations", {}).get(f"{NAMESPACED}auto-assign") != "false"
+        ):
+            for key, wanted in self._takers:
+                if (
+                    selects(wanted, labels)
+                    and len(self._cluster.by_name[key.name]) == 1
+                    and not any(self._obstacles(slot, key))
+                ):
+                    yield f"was not taken by the pool {key.name}, which asks for it"
+                    return
+
+    def _obstacles(self, slot: Slot, key: PoolKey) -> Iterator[str]:
+        spec, seats = self._spec(key), self._seats[slot.node]
+        yield from objections(self._cluster, slot, key)
+        yield from other_owners(self._cluster, slot.node)
+        if seats[key] >= spec["resource"].get("maxDevicesPerNode", seats[key] + 1):
+            yield "MaxDevicesPerNode"
+        if any(self._spec(other)["backend"] != spec["backend"] for other in seats):
+            yield "BackendConflict"
+        conditions = self._cluster.pools[key].get("status", {}).get("conditions", ())
+        if any(condition["reason"] == "InvalidSelector" for condition in conditions):
+            yield "InvalidSelector"
+        if key.namespace and self._cluster.waiting_namespaces.get(key.resource, set()) - {key.namespace}:
+            yield "StrayPods"
 
 
-def _instances(gpu: FakeGpu | None, last_seen: Json, profile: str | None) -> int:
-    if profile is None:
-        return 1
-    if gpu is None:  # A card that was taken out still counts, and only its record says for how much.
-        return sum(t["count"] for t in last_seen["mig"]["types"] if t["name"] == profile)
-    known = gpu.model.profile(profile)
-    return known.most if known else 0
-
-
-def _laid_out(gpu: FakeGpu, profile: str | None) -> bool:
-    if profile is None:
-        return not gpu.mig_enabled
-    usable = [instance.profile.name for instance in gpu.instances if instance.computes]
-    return usable == [profile] * _instances(gpu, {}, profile)
+def _asked(device: Json) -> list[str]:
+    """The resources of the pools that its annotations name."""
+    annotations = device["metadata"].get("annotations", {})
+    return [
+        prefix + name for prefix in (NAMESPACED, CLUSTER) if (name := annotations.get(f"{prefix}assignment"))
+    ]

@@ -1,68 +1,75 @@
 """What must hold at every moment: a GPU is in one pool, and a unit has one holder."""
 
+import hashlib
 from collections import Counter
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from fakes.apiserver.storage import Storage
 from fakes.apiserver.table import decode
 from fakes.kubelet.kubelet import Kubelet
-from fakes.nvml.machine import ComputeInstance, FakeGpu, Process
-from simulator.checker.terms import CLUSTER, offers
+from fakes.nvml.machine import FakeGpu, Process
+from simulator.checker.terms import CLUSTER, Json, parse_id
 
-
-class _Terms(NamedTuple):
-    """The pool under which a process started. It may be deleted, or made anew, while the process runs."""
-
-    pool_uid: str
-    slices: int
+# A whole card, or the MIG instance at a placement.
+Place = tuple[str, int | None]
 
 
 class ExclusionCheck:
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
-        self._terms: dict[str, dict[Process, _Terms | None]] = {}
+        # By tag, and kept: a pool may be deleted, or made anew, while its Pods run.
+        self._pools: dict[str, Json] = {}
 
     def violations(self, kubelet: Kubelet) -> Iterator[str]:
         node = kubelet.machine.name
-        running = {gpu: [p for p in gpu.all_processes() if p.resource] for gpu in kubelet.machine.gpus}
-        known = self._terms.get(node, {})
-        terms = self._terms[node] = {
-            p: known[p] if p in known else self._look_up(p)
-            for processes in running.values()
-            for p in processes
-        }
-        offered = offers(kubelet, healthy_only=True)
-        for gpu, processes in running.items():
-            resources = {*offered.get(gpu.uuid, ()), *(process.resource for process in processes)}
-            pools = {t.pool_uid for process in processes if (t := terms[process])}
-            if len(resources) > 1 or len(pools) > 1:
-                yield f"GPU {gpu.address} of {node} is in two pools: offered or held as {sorted(resources)}"
-            if processes:
-                yield from _overcrowded(gpu, node, terms)
-        bookings = kubelet.devices.bookings.values()
-        held = Counter(
-            key for b in bookings for key in {(g.resource, unit) for g in b.grants for unit in g.ids}
-        )
-        for resource, unit in sorted(key for key, holders in held.items() if holders > 1):
-            yield f"a unit is held twice: {unit} of {resource} on {node}"
+        claims: dict[str, set[tuple[str, str]]] = {}
+        for resource, units in kubelet.devices.devices.items():
+            for unit in (parse_id(text) for text, healthy in units.items() if healthy):
+                claims.setdefault(unit.gpu, set()).add((resource, unit.tag))
+                self._learn(resource, unit.tag)
+        occupied: dict[Process, list[Place]] = {}
+        for gpu in kubelet.machine.gpus:
+            for process, placement in _occupants(gpu):
+                occupied.setdefault(process, []).append((gpu.uuid, placement))
+                claims.setdefault(gpu.uuid, set()).add((process.resource, parse_id(process.ids[0]).tag))
+            if len(claims.get(gpu.uuid, ())) > 1:
+                resources = sorted(resource for resource, _ in claims[gpu.uuid])
+                yield f"GPU {gpu.address} of {node} is in two pools: offered or held as {resources}"
+        yield from (f"{text} on {node}" for text in self._holdings(occupied))
 
-    def _look_up(self, process: Process) -> _Terms | None:
-        name = process.resource.partition("/")[2]
-        if process.resource.startswith(CLUSTER):
-            record = self._storage.tables["clustergpupools"].records.get(name)
-        else:
-            record = self._storage.tables["gpupools"].records.get(f"{process.owner.partition('/')[0]}/{name}")
-        if record is None:
-            return None
-        pool = decode(record.raw)
-        return _Terms(pool["metadata"]["uid"], pool["spec"]["resource"]["slicesPerUnit"])
+    def _holdings(self, occupied: dict[Process, list[Place]]) -> Iterator[str]:
+        """Judged by where containers really run, and not by what the kubelet believes it gave them."""
+        load: Counter[Place] = Counter()
+        room: dict[Place, int] = {}
+        for process, places in occupied.items():
+            units = [parse_id(text) for text in process.ids]
+            pool = self._pools.get(units[0].tag)
+            if pool is None:
+                continue
+            granted = Counter((unit.gpu, unit.placement) for unit in units)
+            if granted.keys() != set(places):
+                yield f"Pod {process.owner} runs on other devices than the {len(units)} that it was granted"
+            for place in places:
+                load[place] += granted[place] or 1
+                room[place] = pool["spec"]["resource"]["slicesPerUnit"]
+            if pool["metadata"].get("namespace") not in (None, process.owner.partition("/")[0]):
+                yield f"Pod {process.owner} runs on another namespace's GPUPool {pool['metadata']['name']}"
+        for place, held in load.items():
+            if held > room[place]:
+                yield f"a unit is held twice: {place[0]} has {held} holders and room for {room[place]}"
+
+    def _learn(self, resource: str, tag: str) -> None:
+        if tag in self._pools:
+            return
+        table = self._storage.tables["clustergpupools" if resource.startswith(CLUSTER) else "gpupools"]
+        for pool in (
+            decode(record.raw) for record in table.where(f"metadata.name={resource.partition('/')[2]}")
+        ):
+            if hashlib.sha256(pool["metadata"]["uid"].encode()).hexdigest().startswith(tag):
+                self._pools[tag] = pool
 
 
-def _overcrowded(gpu: FakeGpu, node: str, terms: dict[Process, _Terms | None]) -> Iterator[str]:
-    devices: list[FakeGpu | ComputeInstance] = [gpu, *gpu.mig_devices()]
-    for device in devices:
-        slices = [t.slices for process in device.processes if (t := terms.get(process))]
-        if slices and len(slices) > min(slices):
-            owners = sorted(process.owner for process in device.processes)
-            yield f"a unit is held twice: {device.uuid} on {node} takes {min(slices)}, and runs {owners}"
+def _occupants(gpu: FakeGpu) -> Iterator[tuple[Process, int | None]]:
+    yield from ((process, None) for process in gpu.processes if process.ids)
+    for device in gpu.mig_devices():
+        yield from ((process, device.parent.start) for process in device.processes if process.ids)

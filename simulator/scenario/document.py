@@ -1,6 +1,7 @@
 """Reads YAML into the format's types, and remembers where each value stood."""
 
 import math
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,15 @@ class Document:
         self._values = 0
         root = self._compose(read_text(path, max_bytes=MAX_BYTES))
         self.scenario: Scenario = self._read(root, inspect.type_info(Scenario), "")
+
+    @property
+    def name(self) -> str:
+        """The file's name as text, whatever bytes the file system has."""
+        return os.fsencode(self.path.stem).decode(errors="replace")
+
+    def files(self) -> list[Path]:
+        """This file, and the traces that it names."""
+        return [self.path, *(self.path.parent / w.trace for w in self.scenario.workloads if w.trace)]
 
     def has(self, place: str) -> bool:
         return place in self._places
@@ -124,7 +134,7 @@ class Document:
         values = {}
         for key, (key_node, value) in self._pairs(node, place).items():
             if key not in fields:
-                cause = f"unknown key {quoted(key)}; the nearest valid key is {nearest(key, fields)!r}"
+                cause = f"unknown key {quoted(key)}; the nearest valid key is {_nearest_key(key, info)}"
                 raise self._error_at(key_node.start_mark, f"{place}: {cause}" if place else cause)
             field, inner = fields[key], f"{place}.{key}".lstrip(".")
             if value.tag != _NULL:
@@ -158,6 +168,17 @@ class Document:
             else:
                 own[key.value] = key, value
         return merged | own
+
+
+def _nearest_key(key: str, info: inspect.StructType) -> str:
+    """A key may be right, and only stand one level too high."""
+    for field in info.fields:
+        inner = field.type
+        while isinstance(inner, inspect.Metadata | inspect.UnionType):
+            inner = inner.type if isinstance(inner, inspect.Metadata) else inner.types[0]
+        if isinstance(inner, inspect.StructType) and any(child.encode_name == key for child in inner.fields):
+            return f"{field.encode_name!r}, under which it belongs"
+    return repr(nearest(key, (field.encode_name for field in info.fields)))
 
 
 def _scalar(text: str, info: inspect.Type) -> Any:

@@ -33,17 +33,20 @@ def read_trace(path: Path) -> Iterator[Job]:
     text = read_text(path, max_bytes=MAX_BYTES)
     separator, header_line, header = _find_header(path, text)
     positions = [header.index(column) for column in COLUMNS]
-    rows = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=separator != "\t", strict=True)
+    body = islice(io.StringIO(text), header_line, None)
+    rows = csv.reader(body, delimiter=separator, skipinitialspace=separator != "\t", strict=True)
     try:
         for row in rows:
             cells = [cell.strip() for cell in row]
-            if rows.line_num <= header_line or not any(cells) or _names(cells) == header:
+            if not any(cells) or _names(cells) == header:
                 continue
             if len(cells) <= max(positions) or any(cells[len(header) :]):
                 raise ValueError(f"{len(cells)} cells, where the header has {len(header)}")
-            yield _job(rows.line_num, *(cells[position] for position in positions), separator=separator)
+            yield _job(
+                header_line + rows.line_num, *(cells[position] for position in positions), separator=separator
+            )
     except (ValueError, csv.Error) as error:
-        raise ScenarioError(f"{path}:{rows.line_num}: {error}") from None
+        raise ScenarioError(f"{path}:{header_line + rows.line_num}: {error}") from None
 
 
 def _names(cells: list[str]) -> list[str]:

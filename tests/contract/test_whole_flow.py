@@ -1,5 +1,7 @@
 """From nothing to a running Pod, with the real controllers, webhooks and agent on either server."""
 
+import random
+
 from agent.hardware.nvml import NvmlHardware
 from agent.run import run_agent
 from fakes.kubelet.kubelet import Kubelet
@@ -38,7 +40,7 @@ async def test_a_pod_runs_on_a_mig_instance_of_an_annotated_gpu(guarded):
             run_controller(client=client, settings=ControllerSettings(), identity="a", namespace=name)
         )
         scope.spawn(Scheduler(client).run())
-        kubelet = Kubelet(machine, client=client, scope=scope, labels={})
+        kubelet = Kubelet(machine, client=client, scope=scope, labels={}, rng=random.Random(1))
         await kubelet.register()
         agent = guarded.connect(AGENT_USER, {NODE_NAME_CLAIM: name})
         hardware = NvmlHardware(FakeNvml(machine), machine)

@@ -59,6 +59,7 @@ async def test_a_taint_keeps_other_pods_off_until_it_is_lifted(cluster):
 
 async def test_the_kubelet_fails_a_pod_that_was_forced_onto_a_full_node(cluster):
     await two_nodes(cluster)
+    cluster.disturbed = True
     await cluster.run_pod("p", 2, nodeName="n1")
     assert (await cluster.run_pod("p", nodeName="n1")).status.phase == "Failed"
 

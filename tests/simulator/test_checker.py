@@ -6,10 +6,14 @@ from agent.configurator import Configurator
 from agent.engines import plugin
 from agent.hardware.interface import Partition
 from agent.hardware.nvml import NvmlHardware
+from agent.obstacle import Obstacle
+from gpuplane.api.core import Taint
+from gpuplane.api.node_state import Problem
 from gpuplane.controllers import usage
 from gpuplane.controllers.bootstrap import Bootstrap
-from gpuplane.controllers.pool import planner, status
+from gpuplane.controllers.pool import membership, planner, status, strays
 from gpuplane.controllers.pool.membership import Membership
+from simulator.scenario import catalog
 
 SCENARIO = """
 fleet: [{model: H100-80GB, nodes: 2, gpusPerNode: 4}]
@@ -59,7 +63,7 @@ async def test_a_gpu_offered_anew_while_it_is_held_is_caught(cluster, monkeypatc
 
 def test_a_gpu_offered_under_two_names_is_caught(run, monkeypatch):
     async def offer_twice(self):
-        servings = [serving for _, serving in self._served.values()]
+        servings = list(map(self._serving, self._served.values()))
         for engine in self._engines.values():
             await engine.offer(
                 [*servings, *(s._replace(resource_name="gpu.deckhouse.io/twin") for s in servings)]
@@ -93,7 +97,10 @@ def test_an_ignored_limit_is_caught(run, monkeypatch):
 
 @pytest.mark.parametrize(
     ("victim", "method", "expected"),
-    [(Configurator, "_serve", "is stuck: AwaitingAgent"), (Membership, "_record", "no condition says why")],
+    [
+        (Configurator, "_serve", "without cause: AwaitingAgent"),
+        (Membership, "_record", "no condition says why"),
+    ],
 )
 def test_doing_nothing_is_caught(run, monkeypatch, victim, method, expected):
     async def nothing(*_):
@@ -116,3 +123,72 @@ def test_writing_in_a_circle_fails_the_run(run, monkeypatch):
     ticks = iter(range(10**9))
     monkeypatch.setattr(status, "units_of", lambda *_: next(ticks))
     assert "does not settle" in violations(run)
+
+
+def test_slices_crowded_onto_one_card_are_caught(run, monkeypatch):
+    allocate = plugin.DevicePlugin.allocate
+    monkeypatch.setattr(
+        plugin.DevicePlugin, "allocate", lambda self, _: allocate(self, [next(iter(self._units))])
+    )
+    report = run("""
+fleet: [{model: T4, gpusPerNode: 2}]
+pools: [{name: p, gpus: 2, resource: {unit: Card, slicesPerUnit: 4}}]
+workloads: [{pool: p, pods: 4, units: 2}]
+""")
+    assert any("runs on other devices" in violation for violation in report.violations)
+
+
+def test_pods_that_cannot_start_are_caught(run, monkeypatch):
+    monkeypatch.setattr(plugin.DevicePlugin, "allocate", lambda *_: plugin.ContainerAllocation({}))
+    assert "could not start" in violations(run)
+
+
+def test_units_offered_as_unhealthy_are_caught(run, monkeypatch):
+    serving = Configurator._serving
+    monkeypatch.setattr(Configurator, "_serving", lambda *a: serving(*a)._replace(healthy=False))
+    assert "but the kubelet has {}" in violations(run)
+
+
+@pytest.mark.parametrize(
+    "reason", ["PoolNotFound", "ProfileNotSupported", "NodeDisabled", "MaxDevicesPerNode"]
+)
+def test_a_false_excuse_from_the_controller_is_caught(run, monkeypatch, reason):
+    monkeypatch.setattr(planner._Seats, "take", lambda *_: Problem(reason, "so it says"))
+    assert violations(run).count(f"without cause: {reason}") == 8
+
+
+def test_a_false_excuse_from_the_agent_is_caught(run, monkeypatch):
+    def refuse(*_):
+        raise Obstacle("NVMLError", "so it says")
+
+    monkeypatch.setattr(NvmlHardware, "partition", refuse)
+    assert "without cause: NVMLError" in violations(run)
+
+
+def test_a_member_that_a_selector_rules_out_is_caught(run, monkeypatch):
+    monkeypatch.setattr(planner._Seats, "_node_problem", lambda *_: None)
+    report = run("fleet: [{model: T4}]\npools: [{name: p, gpus: 1, nodeSelector: {matchLabels: {rack: a}}}]")
+    assert "despite NodeSelectorMismatch" in report.violations[0]
+
+
+def test_automatic_assignment_that_never_happens_is_caught(run, monkeypatch):
+    monkeypatch.setattr(planner, "wants_a_pool", lambda _: False)
+    report = run(catalog.shipped()["auto-assign"].read_text())
+    assert sum("was not taken by the pool" in violation for violation in report.violations) == 80
+
+
+def test_a_taint_that_keeps_a_pools_own_pods_out_is_caught(run, monkeypatch):
+    monkeypatch.setattr(membership, "wanted_taints", lambda *_: [Taint("wrong", "NoSchedule")])
+    assert "waits, though a node has 1 of gpu.deckhouse.io/cards free" in violations(run)
+
+
+async def test_a_pod_on_another_namespaces_pool_is_caught(cluster, monkeypatch):
+    monkeypatch.setattr(strays.StrayPods, "problem", lambda *_: None)
+    cluster.check_at_end = False
+    await cluster.add_node()
+    await cluster.add_pool("p", "team-a")
+    await cluster.run_pod("p")
+    await cluster.delete_pool("p")
+    await cluster.add_pool("p", "team-b")
+    await cluster.assign("p", 0)
+    assert "another namespace's GPUPool" in cluster.world.checker.violations()[0]

@@ -62,10 +62,13 @@ def test_a_violation_exits_1(write):
         (["."], "cannot be read"),
         (["dmeo"], "the nearest is 'demo'"),
         (["--json", "absent/out.json"], "cannot be written"),
+        (["--json", "-"], "use -o json"),
+        (["good.yaml", "--json", "./good.yaml"], "the scenario reads this file"),
     ],
 )
 def test_bad_input_exits_2_with_no_traceback(write, tmp_path, arguments, expected):
     write("fleet: [{modle: L4}]")
+    write(SCENARIO, "good.yaml")
     done = gpuplane("sim", "run", *arguments, cwd=tmp_path)
     assert (
         (done.returncode, done.stdout) == (2, "")
@@ -88,3 +91,19 @@ def test_list_shows_the_shipped_scenarios():
     rows = {row["name"]: row for row in json.loads(gpuplane("sim", "list", "-o", "json").stdout)}
     assert (rows["scale-100k"]["gpus"], rows["scale-100k"]["pools"]) == (100_000, 1000)
     assert all(name in gpuplane("sim", "list").stdout for name in rows)
+
+
+@pytest.mark.parametrize("output", ["table", "json"])
+def test_a_narrow_encoding_loses_characters_and_not_the_run(write, output):
+    path = write(f"fleet: [{{model: L4}}]\npools: [{{name: {'long-' * 12}x, gpus: 1}}]", "é.yaml")
+    done = gpuplane("sim", "run", path, "-o", output, LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0")
+    assert done.returncode == 0 and "Traceback" not in done.stderr
+
+
+def test_a_reader_that_has_gone_does_not_cost_the_report(write, tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [*GPUPLANE, "sim", "run", write(SCENARIO), "--json", tmp_path / "out.json"]
+    done = subprocess.run(command, stdout=writer, stderr=writer)
+    os.close(writer)
+    assert done.returncode == 0 and json.loads((tmp_path / "out.json").read_text())["ok"]

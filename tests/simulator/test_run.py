@@ -39,6 +39,7 @@ def test_the_report_gives_what_happened(run, write):
         0,
         1,
     )
+    assert report.pending_pods == {"no node has 8 of gpu.deckhouse.io/train free": 1}
     assert report.control_plane_writes == sum(report.writes.by_resource.values())
 
 
@@ -97,3 +98,15 @@ def test_the_scale_scenarios_have_their_stated_size(plan_of, name, scale):
         n * scale for n in (100, 100, 1250, 2000)
     ]
     assert {len(pool.slots) for pool in plan.pools} == {100}
+
+
+def test_a_node_takes_110_pods_and_the_report_says_so(run):
+    report = run("""
+fleet: [{model: L4, gpusPerNode: 2}]
+pools: [{name: p, gpus: 2, resource: {unit: Card, slicesPerUnit: 64}}]
+workloads: [{pool: p, pods: 112}]
+""")
+    assert (report.ok, report.pods.running) == (True, 110)
+    assert report.pending_pods == {
+        "the nodes with free cluster.gpu.deckhouse.io/p are at their limit of Pods": 2
+    }

@@ -126,6 +126,8 @@ BAD = [
         "6:43: pools[1].resource.slicesPerUnit: ",
     ),
     (POOL + "  - name: q\n    resource: {unit: MIG}", "unit MIG needs a migProfile"),
+    (POOL + "  - {name: q, slicesPerUnit: 2}", "'resource', under which it belongs"),
+    (POOL + f"  - {{name: {'q' * 64}}}", "5:12: pools[1].name: "),
     (POOL + "  - {name: Q}", "5:12: pools[1].name: "),
     (POOL + "  - {name: q, nodeSelector: {matchLabels: {a b: c}}}", "pools[1].nodeSelector: "),
 ]
@@ -150,6 +152,7 @@ def test_a_bad_scenario_names_the_file_the_place_and_the_cause(run, tmp_path, co
         JOBS.upper(),
         JOBS.replace("first", "fi\u0301rst"),
         JOBS.replace("\n", ",\n"),
+        '"Jobs" of May\n' + JOBS,
         "Jobs of May,,,,\n\n" + JOBS.replace("\nb", "\n,,,,\n\nb"),
         'duration,note,start,units,pool,name\n1.5,"a, ""b""",0,2.0,p,"first job"\n,,1.5m,1,p,b',
     ],

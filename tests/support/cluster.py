@@ -23,6 +23,7 @@ class Cluster:
         self.settle = world.settle
         # For tests that end in a state that the checker rightly objects to.
         self.check_at_end = True
+        self.disturbed = False
         self._refs = {}
         self._numbers = count()
 
@@ -36,7 +37,7 @@ class Cluster:
             yield cluster
             if cluster.check_at_end:
                 await world.settle()
-                assert world.checker.violations() == []
+                assert world.checker.violations(disturbed=cluster.disturbed) == []
 
     async def add_node(self, name="n1", model="H100-80GB", gpus=4, labels=None, prepare=None):
         machine = Machine(name, MODELS[model], gpus)

@@ -1,0 +1,71 @@
+"""What must hold of the Pods, and of the pools' figures, once the cluster has settled."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from fakes.kubelet.kubelet import MAX_PODS, Kubelet
+from simulator.checker.terms import CLUSTER, NAMESPACED, Json, PoolKey, Snapshot
+
+
+def _held(kubelet: Kubelet) -> Iterator[tuple[str, str]]:
+    """The resource and the namespace of each unit in use."""
+    for booking in kubelet.devices.bookings.values():
+        units = {unit: grant.resource for grant in booking.grants for unit in grant.ids}
+        yield from ((resource, booking.namespace) for resource in units.values())
+
+
+def capacity_violations(cluster: Snapshot, totals: Counter[PoolKey]) -> Iterator[str]:
+    used = Counter(
+        PoolKey(resource.partition("/")[2], "" if resource.startswith(CLUSTER) else namespace)
+        for kubelet in cluster.kubelets.values()
+        for resource, namespace in _held(kubelet)
+    )
+    for key, pool in cluster.pools.items():
+        truth = {"total": totals[key], "used": used[key], "available": max(0, totals[key] - used[key])}
+        shown = pool.get("status", {}).get("capacity")
+        if shown != truth:
+            yield f"pool {key.name} shows {shown}, but its hardware and Pods give {truth}"
+
+
+def pod_violations(cluster: Snapshot, *, disturbed: bool) -> Iterator[str]:
+    for pod in cluster.pods("Failed"):
+        if not (disturbed and pod["status"]["reason"] == "UnexpectedAdmissionError"):
+            yield f"{_named(pod)} could not start: {pod['status']['message']}"
+    room = _most_room(cluster) if cluster.unbound_pods else {}
+    for pod in cluster.unbound_pods:
+        for resource, units in _plain_request(pod["spec"]):
+            if room.get(resource, 0) >= units:
+                yield f"{_named(pod)} waits, though a node has {units} of {resource} free"
+
+
+def _named(pod: Json) -> str:
+    return f"Pod {pod['metadata']['namespace']}/{pod['metadata']['name']}"
+
+
+def _plain_request(spec: Json) -> Iterator[tuple[str, int]]:
+    """Nothing, unless the Pod asks for units of one pool and has no other cause to wait."""
+    demanding = (
+        "nodeSelector" in spec or "initContainers" in spec or "nodeAffinity" in spec.get("affinity", {})
+    )
+    requests = [item for c in spec["containers"] for item in c["resources"].get("requests", {}).items()]
+    if len(requests) == 1 and not demanding and spec["schedulerName"] == "default-scheduler":
+        yield from ((resource, int(units)) for resource, units in requests if units.isdecimal())
+
+
+def _most_room(cluster: Snapshot) -> dict[str, int]:
+    """By resource, on any one node that has no taints but ours."""
+    room: dict[str, int] = {}
+    for name, kubelet in cluster.kubelets.items():
+        node = cluster.node(name)
+        spec, ours = (
+            node.get("spec", {}),
+            node["metadata"].get("annotations", {}).get(f"{NAMESPACED}owned-taints", ""),
+        )
+        closed = spec.get("unschedulable") or any(
+            f"{taint['key']}=" not in ours for taint in spec.get("taints", ())
+        )
+        if not closed and len(kubelet.devices.bookings) < MAX_PODS:
+            held = Counter(resource for resource, _ in _held(kubelet))
+            for resource, units in kubelet.devices.devices.items():
+                room[resource] = max(room.get(resource, 0), sum(units.values()) - held[resource])
+    return room
