@@ -1,5 +1,6 @@
 """`gpuplane sim`. The simulator is imported inside the commands, so that `--help` is quick."""
 
+import gc
 import json
 import os
 import signal
@@ -63,12 +64,15 @@ def run(
     from simulator.scenario.document import Document
     from simulator.scenario.plan import make_plan
 
+    # A fleet is millions of objects that live to the end. Scan each once, while it is young.
+    gc.set_threshold(100_000, 10_000)
     with _bad_input():
         plan = make_plan(Document(catalog.locate(scenario)), seed)
         if json_file:
             _check_writable(json_file, inputs=plan.document.files())
         with display.live_progress(plan, errors) as show:
             report = run_plan(plan, on_progress=show)
+    gc.freeze()  # Or the interpreter would spend seconds on collecting them as it exits.
     # All that is left is output, which an interruption could only cut in half.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     saved = json_file is None or _save(json_file, report.to_json())

@@ -1,7 +1,6 @@
 """One run of a scenario, from an empty cluster to its report."""
 
 import asyncio
-import gc
 import logging
 import time
 import traceback
@@ -47,21 +46,10 @@ def run_plan(plan: Plan, *, on_progress: Callable[[Progress], None] | None = Non
         if on_progress and (progress := run.progress()):
             on_progress(progress)
 
-    with _rare_collections(), _logged_errors(run.failures):
+    with _logged_errors(run.failures):
         result = run_virtually(run.execute(), tick=tick)
     result.wall_seconds = round(time.perf_counter() - started, 3)
     return result
-
-
-@contextmanager
-def _rare_collections() -> Iterator[None]:
-    """A fleet is millions of long-lived objects, which the default thresholds would scan over and over."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(200_000, 50, 100)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
 
 
 @contextmanager

@@ -14,6 +14,9 @@ Paths = dict[str, "Paths | None"]
 # A variable and the fields selected from it, up to any method call.
 _ACCESS = re.compile(r"\b(?:object|oldObject|request|self|oldSelf)\b(?:\.\w+\b(?!\s*\())*")
 
+# Enough for the few shapes of Pod that each of a thousand pools has.
+REMEMBERED_ANSWERS = 4096
+
 
 class CelError(Exception):
     pass
@@ -28,7 +31,7 @@ class Expression:
         self._paths: Paths = {}
         for access in _ACCESS.findall(source):
             _note(self._paths, access.split("."))
-        self._execute = lru_cache(maxsize=256)(self._execute_uncached)
+        self._execute = lru_cache(maxsize=REMEMBERED_ANSWERS)(self._execute_uncached)
 
     def reads(self, variable: str) -> bool:
         return variable in self._paths
