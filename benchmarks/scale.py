@@ -61,7 +61,11 @@ def simulate(scenario: str) -> Run:
 def figures() -> list[Figure]:
     print("measuring a real API server", file=sys.stderr)
     cost = write_cost.measure()
-    demo, tenth, full = map(simulate, ("demo", "scale-10k", "scale-100k"))
+    # A short run feels a busy moment of the machine most, so it is made thrice, around the long one.
+    demo, first, second, full, third = map(
+        simulate, ("demo", "scale-10k", "scale-10k", "scale-100k", "scale-10k")
+    )
+    tenth = sorted((first, second, third), key=lambda run: run.seconds)[1]
     writes = full.report.writes
     return [
         Figure("Real API server and etcd: CPU per write, ms", cost.cpu_seconds * 1000),
