@@ -58,25 +58,35 @@ class _VirtualLoop(asyncio.AbstractEventLoop):
         asyncio._set_running_loop(self)
         try:
             task: asyncio.Task[T] = self.create_task(main)
-            ready, steps = self._ready, 0
-            while ready or not task.done():
-                if not ready:
-                    self._advance()
-                    continue
-                call = ready.popleft()
-                if call.callback:
-                    call.context.run(call.callback, *call.args)
-                steps += 1
-                if steps == STEPS_PER_TICK:
-                    steps = 0
-                    tick()
+            try:
+                self._run_until_done(task, tick)
+            except Deadlock:
+                # Or it would be destroyed at some later moment, and complain then.
+                task.cancel()
+                self._run_until_done(task, tick)
+                raise
             return task.result()
         finally:
             asyncio._set_running_loop(None)
             sys.set_asyncgen_hooks(*hooks)
 
+    def _run_until_done(self, task: asyncio.Task[Any], tick: Callable[[], None]) -> None:
+        ready, steps = self._ready, 0
+        while ready or not task.done():
+            if not ready:
+                self._advance()
+                continue
+            call = ready.popleft()
+            if call.callback:
+                call.context.run(call.callback, *call.args)
+            steps += 1
+            if steps == STEPS_PER_TICK:
+                steps = 0
+                tick()
+
     def _close_generator(self, generator: AsyncGenerator[Any, Any]) -> None:
-        self.create_task(generator.aclose())
+        if self.is_running():
+            self.create_task(generator.aclose())
 
     def _advance(self) -> None:
         try:

@@ -1,4 +1,5 @@
 import asyncio
+import inspect
 
 import pytest
 
@@ -23,5 +24,7 @@ async def test_a_blocking_call_gives_its_result_or_its_error():
 
 
 def test_waiting_for_nothing_is_a_deadlock_and_not_a_hang():
+    main = forever()
     with pytest.raises(Deadlock):
-        run_virtually(forever())
+        run_virtually(main)
+    assert inspect.getcoroutinestate(main) == inspect.CORO_CLOSED
