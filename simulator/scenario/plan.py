@@ -176,10 +176,10 @@ def _refs(document: Document, place: str, entry: PoolEntry, tenants: Iterator[st
 
 
 def _tenant_names(seed: int, taken: set[str]) -> Iterator[str]:
-    faker = Faker("en_US", providers=["faker.providers.color", "faker.providers.lorem"])
+    faker = Faker("en_US", providers=["faker.providers.lorem"])
     faker.seed_instance(seed)
     while True:
-        name = _slug(f"{faker.color_name()} {faker.word(part_of_speech='noun')}")
+        name = _slug(faker.word(part_of_speech="noun") + faker.numerify("-###"))
         if name not in taken:
             taken.add(name)
             yield name
