@@ -157,6 +157,7 @@ class Scheduler:
 
     def _line(self, claim: _Claim) -> dict[str, _Claim]:
         by_size = self._waiting.setdefault(claim.scarcest, {})
+        # A plain dict gets slow to start iterating once many of its first entries have been removed.
         return by_size.setdefault(claim.requests[claim.scarcest], OrderedDict())
 
     async def _schedule(self, uid: str) -> None:

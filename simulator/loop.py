@@ -42,9 +42,6 @@ class _Call(msgspec.Struct):
         """SimPy cannot withdraw an event, so a cancelled timer is skipped when its time comes."""
         self.callback, self.args = None, ()
 
-    def cancelled(self) -> bool:
-        return self.callback is None
-
 
 class _VirtualLoop(asyncio.AbstractEventLoop):
     def __init__(self) -> None:

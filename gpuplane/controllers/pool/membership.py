@@ -48,12 +48,8 @@ class Membership:
             self.queue.add(state.metadata.name, after=GATHER_SECONDS)
 
     def _on_device(self, old: Device | None, new: Device | None) -> None:
-        if (device := new or old) and device.status.node_name and self._matters(old, new):
+        if (device := new or old) and device.status.node_name:
             self.queue.add(device.status.node_name, after=GATHER_SECONDS)
-
-    def _matters(self, old: Device | None, new: Device | None) -> bool:
-        report = self._context.cache.report(new.status.node_name) if new else None
-        return _involved(old) or _involved(new) or bool(report and report.original_mig_modes)
 
     def _on_pool(self, old: Pool | None, new: Pool | None) -> None:
         pool = new or old
@@ -147,21 +143,6 @@ def _assigned(placement: Placement, offer: Offer | None, foreign: Problem | None
     if offer.cordoned:
         return Finding(True, "Cordoned", f"it takes no new Pods until {names.CORDONED} is removed")
     return Finding(True, "Offered")
-
-
-def _involved(device: Device | None) -> bool:
-    """False for a GPU that no pool has, wants or had, which is most of a new fleet."""
-    if device is None:
-        return False
-    status = device.status
-    marks = (
-        device.metadata.annotations,
-        status.auto_attach,
-        status.pool_ref,
-        status.last_pool_ref,
-        status.paused,
-    )
-    return any(marks) or find_condition(status.conditions, ASSIGNED) is not None
 
 
 def _node_inputs(node: Node) -> tuple[object, ...]:
