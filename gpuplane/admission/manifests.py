@@ -8,6 +8,7 @@ import yaml
 from gpuplane.api import names
 
 WEBHOOK_SERVICE = "gpuplane-webhook"
+WEBHOOK_CONFIGURATION = "gpuplane"
 AGENT_USER = f"system:serviceaccount:{names.SYSTEM_NAMESPACE}:gpuplane-agent"
 NODE_NAME_CLAIM = "authentication.kubernetes.io/node-name"
 

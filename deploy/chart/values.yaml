@@ -1,0 +1,118 @@
+# No image is published. Build the Dockerfile, push it, and name it here.
+image:
+  repository: gpuplane
+  # Empty: the chart's appVersion.
+  tag: ""
+  # sha256:..., which wins over the tag.
+  digest: ""
+  pullPolicy: IfNotPresent
+  # Names of Secrets in the release's namespace.
+  pullSecrets: []
+
+# What the controllers do. These are the keys of a scenario's `settings`.
+settings:
+  deviceApproval:
+    # Which GPUs a pool may take automatically: Manual (none), Automatic (all) or Selector.
+    mode: Manual
+    # With Selector: a label selector on the GPUs, or their nodes.
+    selector: {}
+    # Namespaces whose GPUPools may take GPUs automatically. ClusterGPUPools always may.
+    namespaces: []
+  # The taint of every node that hosts a pool. NVIDIA's own DaemonSets tolerate the default.
+  taintKey: nvidia.com/gpu
+  concurrency: 8
+  qps: 200
+  burst: 400
+  leaseSeconds: 15
+
+log:
+  level: info
+  format: json
+
+controller:
+  replicas: 2
+  resources:
+    requests: {cpu: 200m, memory: 256Mi}
+    limits: {memory: 1Gi}
+  metricsPort: 8080
+  priorityClassName: system-cluster-critical
+  nodeSelector: {}
+  # Besides the one for settings.taintKey.
+  tolerations: []
+  affinity: {}
+  podLabels: {}
+  podAnnotations: {}
+  extraEnv: []
+
+webhook:
+  replicas: 2
+  resources:
+    requests: {cpu: 100m, memory: 128Mi}
+    limits: {memory: 512Mi}
+  # The API server calls servicePort, which leads to the Pods' port.
+  servicePort: 443
+  port: 9443
+  metricsPort: 8080
+  # How long a stopping replica serves on, while the Service forgets it.
+  drainSeconds: 5
+  certManager:
+    # Off: the webhook issues and renews its own certificate.
+    enabled: false
+    # An issuer that fills in ca.crt, as {name, kind}. Empty: the chart adds a CA of its own.
+    issuerRef: {}
+  priorityClassName: system-cluster-critical
+  nodeSelector: {}
+  # Besides the one for settings.taintKey.
+  tolerations: []
+  affinity: {}
+  podLabels: {}
+  podAnnotations: {}
+  extraEnv: []
+
+# It runs on nodes labelled gpu.deckhouse.io/present=true.
+agent:
+  # nvml, or fake:MODEL:COUNT to try gpuplane on nodes without GPUs.
+  hardware: nvml
+  # The node's parent of device-plugins/ and pod-resources/.
+  kubeletDir: /var/lib/kubelet
+  # For a kubelet whose --root-dir has moved pod-resources/ alone.
+  podResourcesDir: ""
+  # Where on the node the driver's libraries are looked for, in order.
+  driverRoots: [/run/nvidia/driver, /]
+  # Empty: the agent loads the driver's library itself, and so starts on a node that has none.
+  # With NVIDIA's runtime class, that runtime supplies the library, and the agent cannot start without it.
+  runtimeClassName: ""
+  resources:
+    requests: {cpu: 10m, memory: 96Mi}
+    limits: {memory: 256Mi}
+  metricsPort: 8080
+  maxUnavailable: 10%
+  priorityClassName: system-node-critical
+  nodeSelector: {}
+  tolerations:
+    - operator: Exists
+  podLabels: {}
+  podAnnotations: {}
+  extraEnv: []
+
+rbac:
+  # Whoever has Kubernetes' view, edit or admin role gets gpuplane-viewer, in the same scope.
+  aggregateToView: true
+
+# Has Node Feature Discovery label each node that has an NVIDIA GPU. It needs that project's CRDs.
+nodeFeatureRule:
+  enabled: false
+
+monitoring:
+  # These two need the Prometheus Operator's CRDs. `labels` are those that your Prometheus selects.
+  podMonitor:
+    enabled: false
+    interval: 30s
+    labels: {}
+  alerts:
+    enabled: false
+    labels: {}
+  # A ConfigMap, with the label that Grafana's sidecar looks for.
+  dashboard:
+    enabled: false
+    labels: {grafana_dashboard: "1"}
