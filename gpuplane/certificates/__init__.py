@@ -1,0 +1,1 @@
+"""The webhook's serving certificate, issued and renewed in the cluster."""
