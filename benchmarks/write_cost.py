@@ -19,7 +19,7 @@ from gpuplane.api.pool import PoolRef
 from gpuplane.clock import Clock
 from gpuplane.kube.client import Client
 from gpuplane.tasks import run_together
-from testbed.control_plane import ControlPlane, control_plane
+from simulator.live.control_plane import ControlPlane, control_plane
 from testbed.waiting import install_crds
 
 WARM_UP_DEVICES = 200
@@ -44,7 +44,7 @@ def measure() -> WriteCost:
 async def _measure(plane: ControlPlane) -> WriteCost:
     transport = plane.transport()
     client = Client(transport, clock=Clock())
-    processes = [psutil.Process(process.pid) for process in plane.processes.values()]
+    processes = [psutil.Process(program.process.pid) for program in plane.programs.values()]
 
     def cpu() -> float:
         return sum(sum(process.cpu_times()[:2]) for process in processes)

@@ -30,6 +30,7 @@ gpuplane sim run my-fleet.yaml --seed 7 -o json
 """
 
 app = typer.Typer(
+    name="sim",
     help="Run the real controllers, webhooks and agents against a simulated fleet.",
     epilog=RUN_EXAMPLES,
     no_args_is_help=True,

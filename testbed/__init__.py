@@ -1,1 +1,1 @@
-"""A real etcd and kube-apiserver, for tests and benchmarks. Not part of the package."""
+"""What tests and benchmarks need of real components, beyond a control plane. Not in the package."""

@@ -6,6 +6,7 @@ A fixture that needs the loop returns an `Opener`, which is entered inside the t
 import asyncio
 import inspect
 import logging
+import os
 from contextlib import AsyncExitStack
 
 import pytest
@@ -21,15 +22,23 @@ settings.load_profile("seeded")
 
 # A test that waits for something that never comes fails after this long, instead of hanging.
 VIRTUAL_LIMIT = 6 * 3600
-REAL_LIMIT = 180
+REAL_LIMITS = {"kubelet": 600, "real": 180, "sockets": 180}
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.get_closest_marker("real"):
-            # One worker runs them all, so that they share one control plane.
-            item.add_marker(pytest.mark.xdist_group("real"))
+        # One worker runs all of a tier, so that they share its cluster.
+        if tier := next((tier for tier in ("kubelet", "real") if item.get_closest_marker(tier)), None):
+            item.add_marker(pytest.mark.xdist_group(tier))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and os.environ.get("CI") and not item.get_closest_marker("gpu"):
+        report.outcome, report.longrepr = "failed", f"under CI a skip is a failure: {report.longrepr}"
+    return report
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -37,10 +46,10 @@ def pytest_pyfunc_call(pyfuncitem):
     test = pyfuncitem.obj
     if not inspect.iscoroutinefunction(test):
         return None
-    real = pyfuncitem.get_closest_marker("real") or pyfuncitem.get_closest_marker("sockets")
+    real = next((limit for mark, limit in REAL_LIMITS.items() if pyfuncitem.get_closest_marker(mark)), None)
 
     async def run():
-        async with asyncio.timeout(REAL_LIMIT if real else VIRTUAL_LIMIT), AsyncExitStack() as stack:
+        async with asyncio.timeout(real or VIRTUAL_LIMIT), AsyncExitStack() as stack:
             arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(test).parameters}
             for name, value in arguments.items():
                 if isinstance(value, Opener):

@@ -101,6 +101,9 @@ class MemoryTransport:
         self._check_connection()
         return await self._server.handle(self._user, request)
 
+    async def stream(self, request: Request) -> AsyncGenerator[bytes, None]:
+        yield await self.send(request)
+
     def watch(self, request: Request) -> AsyncGenerator[list[RawEvent], None]:
         self._check_connection()
         return self._server.watch(request, self._watchers)

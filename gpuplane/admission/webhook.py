@@ -1,6 +1,6 @@
 """The four handlers behind their paths, apart from any HTTP server."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from typing import Any
 
 import msgspec
@@ -52,7 +52,15 @@ class Webhook:
         for informer in self._lookup.informers:
             await informer.wait_synced()
 
+    @property
+    def paths(self) -> Collection[str]:
+        return self._routes.keys()
+
     async def review(self, path: str, body: bytes) -> bytes:
+        return encode_response(*await self.judge(path, body))
+
+    async def judge(self, path: str, body: bytes) -> tuple[str, Verdict]:
+        """The review's uid, and the answer to it."""
         if path not in self._routes:
             raise BadReview(f"no handler at {path}; the paths are {', '.join(self._routes)}")
         decode, handle = self._routes[path]
@@ -61,4 +69,4 @@ class Webhook:
             verdict = ALLOW if subject.object is None else await handle(subject, subject.object)
         except (ValueError, msgspec.DecodeError, RecursionError) as error:
             raise BadReview(f"not a valid AdmissionReview for {path}: {error}") from error
-        return encode_response(subject.uid, verdict)
+        return subject.uid, verdict

@@ -11,6 +11,10 @@ EXAMPLES = """Examples:
 gpuplane sim run                  run the demo fleet
 
 gpuplane sim run scale-100k       run 100,000 GPUs
+
+gpuplane sim up --dir lab         a real control plane with fake GPU nodes, for kubectl
+
+gpuplane doctor                   on a GPU node: what is missing
 """
 
 
@@ -43,7 +47,8 @@ def main() -> None:
     commands = sorted(entry_points(group="gpuplane.commands"), key=lambda command: command.name)
     try:
         for command in [c for c in commands if [c.name] == sys.argv[1:2]] or commands:
-            app.add_typer(command.load(), name=command.name)
+            # One with a name is a group, and one without adds its single command here.
+            app.add_typer(command.load())
         app(prog_name="gpuplane")
     except KeyboardInterrupt:
         sys.exit(130)

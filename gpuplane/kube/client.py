@@ -1,7 +1,7 @@
 """The one Kubernetes client. It speaks in types; its transport decides which server answers."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
@@ -9,6 +9,7 @@ import msgspec
 from gpuplane.api.meta import Kind, ObjectMeta
 from gpuplane.clock import Clock
 from gpuplane.kube.errors import ApiError, NotFound
+from gpuplane.kube.lists import Page, decode_page, split_list
 from gpuplane.kube.pacing import TokenBucket
 from gpuplane.kube.transport import JSON_PATCH, MERGE_PATCH, RawEvent, Request, Transport
 
@@ -34,19 +35,6 @@ class Scope(NamedTuple):
 
 
 EVERYTHING = Scope()
-
-
-class ListMeta(msgspec.Struct, rename="camel"):
-    resource_version: str = ""
-    next_page: str = msgspec.field(default="", name="continue")
-
-
-class Page(msgspec.Struct):
-    metadata: ListMeta
-    items: list[msgspec.Raw] | None = None
-
-
-_decode_page = msgspec.json.Decoder(Page).decode
 
 
 class Client:
@@ -127,16 +115,23 @@ class Client:
         await self._send(Request("create", kind, target.namespace, target.name, subresource, _encode(body)))
 
     async def pages(
-        self, kind: Kind[Any], scope: Scope = EVERYTHING, *, not_older_than: str = "", size: int = PAGE_SIZE
-    ) -> AsyncIterator[Page]:
-        """The current state, in pages; or, given `not_older_than`, the server's cache, in one."""
-        query = scope.query(resourceVersion=not_older_than, limit="" if not_older_than else str(size))
+        self, kind: Kind[Any], scope: Scope = EVERYTHING, *, size: int = PAGE_SIZE
+    ) -> AsyncGenerator[Page, None]:
+        """The current state, read from etcd."""
+        query = scope.query(limit=str(size))
         while True:
-            page = _decode_page(await self._send(Request("list", kind, scope.namespace, query=query)))
+            page = decode_page(await self._send(Request("list", kind, scope.namespace, query=query)))
             yield page
             if not page.metadata.next_page:
                 return
             query = {**query, "continue": page.metadata.next_page}
+
+    def cached_pages(
+        self, kind: Kind[Any], scope: Scope = EVERYTHING, *, not_older_than: str
+    ) -> AsyncGenerator[Page, None]:
+        """The server's cache: one answer, cut up as it arrives. Only the last page has the version."""
+        request = Request("list", kind, scope.namespace, query=scope.query(resourceVersion=not_older_than))
+        return split_list(self._transport.stream(request))
 
     async def list(self, kind: Kind[T], scope: Scope = EVERYTHING) -> Sequence[T]:
         return [kind.decode(item) async for page in self.pages(kind, scope) for item in page.items or ()]

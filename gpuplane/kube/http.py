@@ -19,6 +19,9 @@ REQUEST_SECONDS = 70.0
 WATCH_IDLE_SECONDS = 150.0
 CONNECT_SECONDS = 10.0
 
+# Told of each request's HTTP status, or of 0 when there was no answer.
+Observer = Callable[[Request, int], None]
+
 _METHODS = {"create": "POST", "update": "PUT", "patch": "PATCH", "delete": "DELETE"}
 
 
@@ -45,14 +48,19 @@ class HttpTransport:
         *,
         headers: Callable[[], Mapping[str, str]] = dict,
         tls: ssl.SSLContext | None = None,
+        server_name: str = "",
+        proxy: str = "",
+        observer: Observer | None = None,
         watch_idle_seconds: float = WATCH_IDLE_SECONDS,
     ) -> None:
         self._server = server.rstrip("/")
         self._headers = headers
-        self._request_timeout = aiohttp.ClientTimeout(total=REQUEST_SECONDS, sock_connect=CONNECT_SECONDS)
-        self._watch_timeout = aiohttp.ClientTimeout(
-            sock_connect=CONNECT_SECONDS, sock_read=watch_idle_seconds
-        )
+        self._server_name = server_name or None
+        self._proxy = proxy or None
+        self._observer = observer
+        self._request_timeout = aiohttp.ClientTimeout(total=REQUEST_SECONDS, connect=CONNECT_SECONDS)
+        self._stream_timeout = aiohttp.ClientTimeout(connect=CONNECT_SECONDS, sock_read=REQUEST_SECONDS)
+        self._watch_timeout = aiohttp.ClientTimeout(connect=CONNECT_SECONDS, sock_read=watch_idle_seconds)
         # No limit: each watch keeps a connection, and callers bound their own concurrency.
         self._session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(ssl=tls or True, limit=0))
 
@@ -63,6 +71,14 @@ class HttpTransport:
         try:
             async with await self._open(request, self._request_timeout) as response:
                 return await response.read()
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise self._unreachable(error) from error
+
+    async def stream(self, request: Request) -> AsyncGenerator[bytes, None]:
+        try:
+            async with await self._open(request, self._stream_timeout) as response:
+                async for chunk in response.content.iter_any():
+                    yield chunk
         except (aiohttp.ClientError, TimeoutError) as error:
             raise self._unreachable(error) from error
 
@@ -86,7 +102,21 @@ class HttpTransport:
             raise self._unreachable(error) from error
 
     async def _open(self, request: Request, timeout: aiohttp.ClientTimeout) -> aiohttp.ClientResponse:
-        response = await self._session.request(
+        try:
+            response = await self._request(request, timeout)
+        except (aiohttp.ClientError, TimeoutError):
+            if self._observer:
+                self._observer(request, 0)
+            raise
+        if self._observer:
+            self._observer(request, response.status)
+        if response.status >= 300:
+            async with response:
+                raise _refusal(response, await response.read())
+        return response
+
+    async def _request(self, request: Request, timeout: aiohttp.ClientTimeout) -> aiohttp.ClientResponse:
+        return await self._session.request(
             _METHODS.get(request.verb, "GET"),
             URL(self._server + _path(request), encoded=True),
             params={**request.query, "watch": "true"} if request.verb == "watch" else request.query,
@@ -99,11 +129,9 @@ class HttpTransport:
             },
             timeout=timeout,
             allow_redirects=False,
+            server_hostname=self._server_name,
+            proxy=self._proxy,
         )
-        if response.status >= 300:
-            async with response:
-                raise _refusal(response, await response.read())
-        return response
 
     def _unreachable(self, error: Exception) -> Unreachable:
         return Unreachable(f"no answer from {self._server}: {str(error) or type(error).__name__}")

@@ -74,8 +74,8 @@ class Index(Generic[K, T]):
 class Informer(Generic[T]):
     """Lists, then watches; watches again from the last version; lists again only when told `Gone`.
 
-    With `from_server_cache`, lists are answered from the API server's memory. That suits a narrow
-    selector, for which a paged list would make the server read the whole kind from etcd.
+    With `from_server_cache`, lists are answered from the API server's memory, which may be a moment
+    behind. That suits a large kind, as a paged list makes the server read all of it from etcd.
     """
 
     def __init__(
@@ -135,6 +135,7 @@ class Informer(Generic[T]):
         failures = 0
         while True:
             started = loop.time()
+            as_told = 0.0
             try:
                 if must_list:
                     await self._list()
@@ -144,20 +145,24 @@ class Informer(Generic[T]):
                 must_list = True
             except ApiError as error:
                 log.warning("watching %s: %s", self.kind.plural, error)
+                as_told = error.retry_after or 0.0
             # Any attempt that ends quickly counts as a failure, even a clean one, or we could spin.
             failures = 1 if loop.time() - started > 60 else failures + 1
-            await asyncio.sleep(clock.jitter(backoff(failures, first=0.25, most=15)))
+            await asyncio.sleep(clock.jitter(max(as_told, backoff(failures, first=0.25, most=15))))
 
     async def _list(self) -> None:
         missing = dict.fromkeys(self._objects)
-        floor = str(self._version) if self._from_server_cache else ""
-        version = 0
-        async for page in self._client.pages(self.kind, self._scope, not_older_than=floor):
-            version = int(page.metadata.resource_version)
-            for raw in page.items or ():
-                if obj := self._decode(raw):
-                    missing.pop(obj.metadata.key, None)
-                    self._store(obj)
+        if self._from_server_cache:
+            pages = self._client.cached_pages(self.kind, self._scope, not_older_than=str(self._version))
+        else:
+            pages = self._client.pages(self.kind, self._scope)
+        async with aclosing(pages):
+            async for page in pages:
+                for raw in page.items or ():
+                    if obj := self._decode(raw):
+                        missing.pop(obj.metadata.key, None)
+                        self._store(obj)
+        version = int(page.metadata.resource_version)
         for name in missing:
             self._forget(name, version)
         self._version = version

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from gpuplane.api.core import LEASE, Lease
 from gpuplane.kube.client import Client
-from gpuplane.kube.errors import ApiError, Conflict, NotFound
+from gpuplane.kube.errors import AlreadyExists, ApiError, Conflict, NotFound
 from gpuplane.tasks import TaskScope, Work
 
 log = logging.getLogger(__name__)
@@ -36,6 +36,8 @@ class LeaderElector:
         self._deadline = lease_seconds * 2 / 3
         self._seen: Lease | None = None
         self._seen_at = 0.0
+        # Why this replica could not lead if it had to, or None.
+        self.trouble: str | None = "the Lease has not been read yet"
 
     async def run(self, work: Callable[[], Work]) -> None:
         """Wait for the Lease, then hold it while `work` runs. Raises `LeadershipLost` if it slips away."""
@@ -54,11 +56,17 @@ class LeaderElector:
             started = loop.time()
             try:
                 async with asyncio.timeout(self._deadline):
-                    if await self._try_acquire():
-                        return started
+                    acquired = await self._try_acquire()
+                self.trouble = None
+                if acquired:
+                    return started
+            except (Conflict, AlreadyExists):
+                log.debug("another replica was quicker")
             except (ApiError, TimeoutError) as error:
-                log.info("%s did not get the Lease: %r", self._identity, error)
-            await asyncio.sleep(self._retry)
+                self.trouble = f"the Lease {self._namespace}/{self._name}: {str(error) or 'no answer'}"
+                log.warning("%s", self.trouble)
+            # Twice as often as the leader renews: a takeover is late by up to two of these.
+            await asyncio.sleep(self._retry / 2)
 
     async def _try_acquire(self) -> bool:
         client = self._client

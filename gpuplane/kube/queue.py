@@ -41,7 +41,8 @@ async def attempt_all(steps: Iterable[Awaitable[object]]) -> None:
 
 class WorkQueue(Generic[K]):
     def __init__(self, name: str, reconcile: Callable[[K], Awaitable[None]]) -> None:
-        self._name = name
+        self.name = name
+        self.successes = self.failures = 0
         self._reconcile = reconcile
         self._ready: deque[K] = deque()
         self._dirty: set[K] = set()
@@ -68,6 +69,11 @@ class WorkQueue(Generic[K]):
                 self._push(key)
         if timer:
             timer[1].cancel()
+
+    @property
+    def depth(self) -> int:
+        """Keys that are due, and wait for a worker."""
+        return len(self._dirty)
 
     async def run(self, workers: int) -> None:
         try:
@@ -98,8 +104,10 @@ class WorkQueue(Generic[K]):
             if key in self._dirty:
                 self._push(key)
             if succeeded:
+                self.successes += 1
                 self._failures.pop(key, None)
             else:
+                self.failures += 1
                 failures = self._failures[key] = self._failures.get(key, 0) + 1
                 self.add(key, after=backoff(failures, first=FIRST_RETRY_SECONDS, most=LONGEST_RETRY_SECONDS))
 
@@ -107,14 +115,14 @@ class WorkQueue(Generic[K]):
         try:
             await self._reconcile(key)
         except (Conflict, AlreadyExists, NotFound) as error:
-            log.debug("%s %s: the cache was behind: %s", self._name, key, error)
+            log.debug("%s %s: the cache was behind: %s", self.name, key, error)
         except Invalid as error:
-            log.error("%s %s: refused, and not retried until something changes: %s", self._name, key, error)
+            log.error("%s %s: refused, and not retried until something changes: %s", self.name, key, error)
             return True
         except ApiError as error:
-            log.warning("%s %s: %s", self._name, key, error)
+            log.warning("%s %s: %s", self.name, key, error)
         except Exception:
-            log.exception("%s %s failed", self._name, key)
+            log.exception("%s %s failed", self.name, key)
         else:
             return True
         return False

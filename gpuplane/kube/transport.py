@@ -29,9 +29,12 @@ class Request(msgspec.Struct, frozen=True, gc=False):
 
 
 class Transport(Protocol):
-    """Both methods raise `ApiError` for every failure, an ERROR event and a lost connection included."""
+    """Every method raises `ApiError` for every failure, an ERROR event and a lost connection included."""
 
     async def send(self, request: Request) -> bytes: ...
+
+    def stream(self, request: Request) -> AsyncGenerator[bytes, None]:
+        """Like `send`, with the body in the pieces in which it arrives."""
 
     def watch(self, request: Request) -> AsyncGenerator[list[RawEvent], None]:
         """Events in the batches in which they arrive, until the server ends the watch."""

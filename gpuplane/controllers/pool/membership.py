@@ -1,5 +1,6 @@
 """Membership: writes the planner's decisions for a node to its devices and its taints."""
 
+import logging
 from collections.abc import Iterator
 
 from msgspec.structs import replace
@@ -17,6 +18,8 @@ from gpuplane.controllers.pool.planner import MIXED_BACKENDS, STALE_ASSIGNMENT, 
 from gpuplane.controllers.pool.taints import taint_patch, wanted_taints
 from gpuplane.kube.queue import WorkQueue, attempt_all
 from gpuplane.tasks import Work
+
+log = logging.getLogger(__name__)
 
 # Annotations on a node's GPUs come in bursts. Planned together, they cost one taint and one report.
 GATHER_SECONDS = 0.1
@@ -122,6 +125,9 @@ class Membership:
             conditions=conditions,
         )
         await self._context.write_device_status(device, wanted)
+        if wanted.pool_uid != status.pool_uid:
+            name, move = device.metadata.name, "joined" if pool else "left"
+            log.info("%s %s %s", name, move, wanted.pool_ref or status.pool_ref, extra={"device": name})
         if finding and finding.reason in _WORTH_AN_EVENT and conditions != status.conditions:
             await self._context.events.warn(GPU_DEVICE, device.metadata, finding.reason, finding.message)
 

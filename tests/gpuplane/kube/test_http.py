@@ -11,7 +11,7 @@ from gpuplane.kube.errors import ApiError, Gone, Unreachable
 from gpuplane.kube.http import HttpTransport
 from gpuplane.kube.transport import Request
 from gpuplane.tasks import forever
-from testbed.control_plane import free_port
+from simulator.live.programs import free_port
 
 pytestmark = pytest.mark.sockets
 

@@ -1,0 +1,1 @@
+"""What the controller, the webhook and the agent share as processes: flags, logs, probes and signals."""

@@ -1,0 +1,1 @@
+"""Fake GPU nodes on a real control plane, in real time."""
