@@ -49,6 +49,7 @@ _CLUSTER_GPU_POOL = CLUSTER_GPU_POOL.view(_Pool)
 
 
 class Target(NamedTuple):
+    pool: PoolRef
     pool_uid: str
     resource_name: str
     layout: PoolLayout
@@ -98,7 +99,8 @@ class Assignments:
             return Wish(loading=not informer.synced)
         recheck = device.metadata.annotations.get(names.RECHECK)
         resource_name = status.pool_ref.claim.resource_name
-        return Wish(Target(status.pool_uid, resource_name, pool.spec, is_cordoned(device.metadata), recheck))
+        cordoned = is_cordoned(device.metadata)
+        return Wish(Target(status.pool_ref, status.pool_uid, resource_name, pool.spec, cordoned, recheck))
 
     def _on_device(self, old: _Device | None, new: _Device | None) -> None:
         if _inputs(old) == _inputs(new):

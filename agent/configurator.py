@@ -5,13 +5,13 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 from agent.assignments import Target, Wish
-from agent.engines.interface import Engine, Holder, Serving, pool_tag
+from agent.engines.interface import KUBELET_UNAVAILABLE, Engine, Holder, Serving, pool_tag
 from agent.hardware.interface import Gpu, GpuHardware, Partition, Survey
 from agent.obstacle import Obstacle
 from gpuplane.api.node_state import GpuReport, MigModeRecord, Offer, Problem, Report
 from gpuplane.api.pool import Backend
 
-# Only while something is wrong does the agent poll: soon for a Pod to end, less often for a repair.
+# Only while something is wrong does the agent poll: soon for a Pod or the kubelet, less often for a repair.
 DRAIN_POLL_SECONDS = 2.0
 REPAIR_POLL_SECONDS = 15.0
 
@@ -45,7 +45,7 @@ class Configurator:
         self._wishes: dict[str, Wish] = {}
         self._served: dict[str, _Served] = {}
         self._obstacles: dict[str, Problem] = {}
-        self._holders: list[Holder] | None = None
+        self._holders: list[Holder] | Obstacle | None = None
         self._mid_pass = False
 
     async def reconcile(
@@ -72,7 +72,7 @@ class Configurator:
         await self._offer()
         self._mid_pass = False
 
-        if any(problem.reason == _DRAINING for problem in obstacles.values()):
+        if any(problem.reason in (_DRAINING, KUBELET_UNAVAILABLE) for problem in obstacles.values()):
             return DRAIN_POLL_SECONDS
         broken = survey.driver_problem or survey.toolkit_problem or survey.unreadable
         return REPAIR_POLL_SECONDS if broken or obstacles or len(usable) < len(survey.gpus) else None
@@ -98,19 +98,25 @@ class Configurator:
         return (
             self._mid_pass
             or any(wish.loading for wish in self._wishes.values())
-            or not all(map(self._is_offered, self._served.values()))
+            or not all(map(self._delivery, self._served.values()))
         )
+
+    def target_of(self, uuid: str) -> Target | None:
+        return self._wishes.get(uuid, Wish()).target
 
     def _outcome(self, uuid: str) -> Offer | None:
         target, served = self._wishes[uuid].target, self._served.get(uuid)
         if target and uuid in self._obstacles:
             return Offer(target.pool_uid, self._obstacles[uuid])
-        if served and self._is_offered(served):
-            return Offer(served.target.pool_uid, cordoned=served.target.cordoned)
-        return None
+        return self._delivery(served) if served else None
 
-    def _is_offered(self, served: _Served) -> bool:
-        return self._engines[served.target.layout.backend].has_offered(self._serving(served))
+    def _delivery(self, served: _Served) -> Offer | None:
+        """None while the kubelet is about to be told."""
+        target, serving = served.target, self._serving(served)
+        engine = self._engines[target.layout.backend]
+        if hindrance := engine.hindrance(serving):
+            return Offer(target.pool_uid, hindrance)
+        return Offer(target.pool_uid, cordoned=target.cordoned) if engine.has_offered(serving) else None
 
     def _serving(self, served: _Served) -> Serving:
         target = served.target
@@ -120,7 +126,7 @@ class Configurator:
 
     def _review_served(self, usable: Mapping[str, Gpu]) -> None:
         for uuid, served in list(self._served.items()):
-            target = self._wishes.get(uuid, Wish()).target
+            target = self.target_of(uuid)
             if target is None or target.pool_uid != served.target.pool_uid:
                 del self._served[uuid]
             else:
@@ -159,14 +165,24 @@ class Configurator:
 
     async def _require_free(self, gpu: Gpu, *, unless_under: str | None) -> None:
         """The kubelet books each resource apart, so it is for us to keep two pools off one GPU."""
-        if self._holders is None:
-            self._holders = [holder for engine in self._engines.values() for holder in await engine.holders()]
+        holders = await self._holders_in_this_pass()
         uuids = {gpu.hardware.uuid}
-        if gpu.mig_enabled and any(holder.uuid.startswith("MIG-") for holder in self._holders):
+        if gpu.mig_enabled and any(holder.uuid.startswith("MIG-") for holder in holders):
             uuids.update(await asyncio.to_thread(self._hardware.mig_devices, gpu.hardware.uuid))
-        others = sorted({h.name for h in self._holders if h.uuid in uuids and h.pool_tag != unless_under})
+        others = sorted({h.name for h in holders if h.uuid in uuids and h.pool_tag != unless_under})
         if others:
             listed = ", ".join(others[:3]) + (" and others" if others[3:] else "")
             raise Obstacle(
                 _DRAINING, f"still held from before this assignment by {listed}; it joins after that"
             )
+
+    async def _holders_in_this_pass(self) -> list[Holder]:
+        """A failure is kept too, or a kubelet that hangs would cost its deadline once for each GPU."""
+        if self._holders is None:
+            try:
+                self._holders = [h for engine in self._engines.values() for h in await engine.holders()]
+            except Obstacle as obstacle:
+                self._holders = obstacle
+        if isinstance(self._holders, Obstacle):
+            raise self._holders
+        return self._holders

@@ -4,13 +4,16 @@ import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from agent.engines.interface import Holder, Serving
+from agent.engines.interface import KUBELET_UNAVAILABLE, Holder, Serving
 from agent.engines.plugin import DevicePlugin, KubeletLink, parse_device_id
 from agent.obstacle import Obstacle
+from gpuplane.api.node_state import Problem
 
 # PodResources shows an allocation only once the kubelet has booked it. Until then we count it ourselves.
 IN_FLIGHT_SECONDS = 10.0
 FAREWELL_SECONDS = 2.0
+
+_REMEDY = "check that it runs, and that --kubelet-dir is its root directory"
 
 
 class DevicePluginEngine:
@@ -43,12 +46,20 @@ class DevicePluginEngine:
         plugin = self._plugins.get(serving.resource_name)
         return plugin is not None and serving in plugin.sent
 
+    def hindrance(self, serving: Serving) -> Problem | None:
+        plugin = self._plugins.get(serving.resource_name)
+        if plugin is None or not plugin.trouble:
+            return None
+        return Problem(
+            KUBELET_UNAVAILABLE, f"the kubelet takes no registration ({plugin.trouble}); {_REMEDY}"
+        )
+
     async def holders(self) -> list[Holder]:
         try:
             held = await self._link.held_devices()
         except OSError as error:
             raise Obstacle(
-                "KubeletUnavailable", f"the kubelet does not say which GPUs are held: {error}"
+                KUBELET_UNAVAILABLE, f"the kubelet does not say which GPUs are held ({error}); {_REMEDY}"
             ) from error
         names = {
             (*parse_device_id(unit), f"Pod {devices.namespace}/{devices.pod}"): None

@@ -6,6 +6,9 @@ from functools import lru_cache
 from typing import NamedTuple, Protocol
 
 from agent.hardware.interface import Partition
+from gpuplane.api.node_state import Problem
+
+KUBELET_UNAVAILABLE = "KubeletUnavailable"
 
 
 class Serving(NamedTuple):
@@ -40,6 +43,9 @@ class Engine(Protocol):
 
     def has_offered(self, serving: Serving) -> bool:
         """Whether the kubelet has been told of it."""
+
+    def hindrance(self, serving: Serving) -> Problem | None:
+        """What keeps it from the kubelet for more than a moment, if anything does."""
 
     async def holders(self) -> list[Holder]:
         """Who has a GPU now, or is about to. Raises `Obstacle` if that cannot be known."""

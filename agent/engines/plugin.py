@@ -66,6 +66,8 @@ class DevicePlugin:
         self.resource_name = resource_name
         # What a kubelet last received.
         self.sent: tuple[Serving, ...] = ()
+        # Why no kubelet is listening, once its link has given up on a quick return.
+        self.trouble = ""
         self._servings: tuple[Serving, ...] = ()
         self._units: dict[str, tuple[str, bool]] = {}
         self._on_sent = on_sent
@@ -79,6 +81,12 @@ class DevicePlugin:
             self._units = {unit: (uuid, s.healthy) for s in servings for unit, uuid in _units(s)}
             self._wake()
 
+    def set_trouble(self, trouble: str) -> None:
+        """For the link to call. It holds until a kubelet has received a list."""
+        if trouble != self.trouble:
+            self.trouble = trouble
+            self._on_sent()
+
     async def flushed(self) -> None:
         """Returns once the kubelet has the present list, or is not listening."""
         while self._streams and self.sent != self._servings:
@@ -90,7 +98,7 @@ class DevicePlugin:
             while True:
                 servings = self._servings
                 yield [PluginDevice(unit, healthy) for unit, (_, healthy) in self._units.items()]
-                self.sent = servings
+                self.sent, self.trouble = servings, ""
                 self._wake()
                 self._on_sent()
                 while self._servings is servings:

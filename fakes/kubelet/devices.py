@@ -2,15 +2,25 @@
 
 import asyncio
 import random
-from collections.abc import Callable, Iterable
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from contextlib import aclosing
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from agent.engines.plugin import AllocationRefused, DevicePlugin, HeldDevices
+from agent.engines.plugin import AllocationRefused, ContainerAllocation, HeldDevices, PluginDevice
 from gpuplane.tasks import TaskScope
 
 # How long a plugin takes to notice that a restarted kubelet has deleted its socket.
 REREGISTER_SECONDS = 1.0
+
+
+class Plugin(Protocol):
+    """An agent's `DevicePlugin` itself, or one that is behind a socket."""
+
+    resource_name: str
+
+    def list_and_watch(self) -> AsyncGenerator[list[PluginDevice], None]: ...
+
+    def allocate(self, ids: Sequence[str]) -> ContainerAllocation: ...
 
 
 class Grant(NamedTuple):
@@ -42,12 +52,12 @@ class DeviceManager:
         self._scope = scope
         self._rng = rng
         self._on_change = on_change
-        self._endpoints: dict[str, tuple[DevicePlugin, asyncio.Task[object]]] = {}
+        self._endpoints: dict[str, tuple[Plugin, asyncio.Task[object]]] = {}
 
-    async def open(self, plugin: DevicePlugin) -> None:
+    async def open(self, plugin: Plugin) -> None:
         self._connect(plugin, delay=0)
 
-    async def close(self, plugin: DevicePlugin) -> None:
+    async def close(self, plugin: Plugin) -> None:
         resource = plugin.resource_name
         if resource in self._endpoints and self._endpoints[resource][0] is plugin:
             self._endpoints.pop(resource)[1].cancel()
@@ -88,18 +98,19 @@ class DeviceManager:
         booking.grants.append(grant)
         return grant
 
-    def _connect(self, plugin: DevicePlugin, *, delay: float) -> None:
+    def _connect(self, plugin: Plugin, *, delay: float) -> None:
         if previous := self._endpoints.get(plugin.resource_name):
             previous[1].cancel()
         self._endpoints[plugin.resource_name] = plugin, self._scope.spawn(self._listen(plugin, delay))
 
-    async def _listen(self, plugin: DevicePlugin, delay: float) -> None:
+    async def _listen(self, plugin: Plugin, delay: float) -> None:
         await asyncio.sleep(delay)
         self.registrations += 1
         async with aclosing(plugin.list_and_watch()) as stream:
             async for devices in stream:
                 self.devices[plugin.resource_name] = dict(devices)
                 self._on_change()
+        await self.close(plugin)
 
     def _lose(self, resource: str) -> None:
         """Without its plugin, a resource keeps its capacity, but none of it is allocatable."""

@@ -1,0 +1,1 @@
+"""The real kubelet, reached by gRPC on Unix sockets. A simulation imports none of this."""

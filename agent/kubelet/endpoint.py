@@ -1,0 +1,96 @@
+"""One plugin's gRPC server, for the length of one registration."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from agent.engines.plugin import AllocationRefused, DevicePlugin
+from agent.kubelet.wire import deviceplugin_pb2 as messages
+from agent.kubelet.wire import methods
+from gpuplane.tasks import TaskScope
+
+# How long a stopping server waits for the kubelet to read what it was sent.
+GRACE_SECONDS = 1.0
+
+_Context = grpc.aio.ServicerContext[Any, Any]
+
+
+class Endpoint:
+    def __init__(self, plugin: DevicePlugin) -> None:
+        # Set once a ListAndWatch stream has opened, and once the last one has ended.
+        self.watched = asyncio.Event()
+        self.abandoned = asyncio.Event()
+        self._plugin = plugin
+        self._closing = asyncio.Event()
+        self._streams = 0
+
+    @asynccontextmanager
+    async def serving(self, socket: Path) -> AsyncIterator[None]:
+        """Raises `OSError` if the socket cannot be bound."""
+        behaviours: dict[methods.Method, Any] = {
+            methods.GET_OPTIONS: self._options,
+            methods.LIST_AND_WATCH: self._list_and_watch,
+            methods.ALLOCATE: self._allocate,
+        }
+        server = grpc.aio.server(handlers=methods.handlers(behaviours))
+        try:
+            server.add_insecure_port(methods.address(socket))
+        except RuntimeError as error:
+            raise OSError(f"cannot listen on {socket}") from error
+        try:
+            await server.start()
+            yield
+        finally:
+            # A stream that ends in good order delivers its last list. One that is cut off may not.
+            self._closing.set()
+            await _stop(server)
+
+    async def _options(self, request: messages.Empty, context: _Context) -> messages.DevicePluginOptions:
+        return messages.DevicePluginOptions()
+
+    async def _list_and_watch(self, request: messages.Empty, context: _Context) -> None:
+        self._streams += 1
+        self.watched.set()
+        try:
+            async with TaskScope() as scope:
+                scope.spawn(self._send_lists(context))
+                await self._closing.wait()
+        except grpc.aio.InternalError:
+            pass  # The kubelet hung up during a write.
+        finally:
+            self._streams -= 1
+            if not self._streams:
+                self.abandoned.set()
+
+    async def _send_lists(self, context: _Context) -> None:
+        async with aclosing(self._plugin.list_and_watch()) as lists:
+            async for devices in lists:
+                listed = [
+                    messages.Device(ID=unit, health=methods.HEALTHY if healthy else methods.UNHEALTHY)
+                    for unit, healthy in devices
+                ]
+                await context.write(messages.ListAndWatchResponse(devices=listed))
+
+    async def _allocate(
+        self, request: messages.AllocateRequest, context: _Context
+    ) -> messages.AllocateResponse:
+        try:
+            allocations = [self._plugin.allocate(list(c.devices_ids)) for c in request.container_requests]
+        except AllocationRefused as refusal:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(refusal))
+        return messages.AllocateResponse(
+            container_responses=[messages.ContainerAllocateResponse(envs=a.envs) for a in allocations]
+        )
+
+
+async def _stop(server: grpc.aio.Server) -> None:
+    """To the end, even if cancelled meanwhile: a server that is left half stopped keeps its socket."""
+    stopping = asyncio.ensure_future(server.stop(GRACE_SECONDS))
+    try:
+        await asyncio.shield(stopping)
+    finally:
+        await stopping

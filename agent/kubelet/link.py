@@ -1,0 +1,92 @@
+"""The `KubeletLink` to a real kubelet."""
+
+import asyncio
+import logging
+import time
+from contextlib import suppress
+
+from agent.engines.plugin import DevicePlugin, HeldDevices
+from agent.kubelet import calls
+from agent.kubelet.directory import KubeletDirectory, knock
+from agent.kubelet.endpoint import Endpoint
+from gpuplane.kube.pacing import backoff
+from gpuplane.tasks import TaskScope
+
+log = logging.getLogger(__name__)
+
+# The kubelet opens its stream as soon as it has accepted a registration.
+WATCH_SECONDS = 5.0
+# A kubelet that is back within this time has only restarted, which is not worth a write for every GPU.
+PATIENCE_SECONDS = 15.0
+# How long a kubelet that has just started may take to learn of its Pods.
+WARM_UP_SECONDS = 30.0
+
+
+class GrpcKubeletLink:
+    """Nothing polls while the kubelet listens. However it goes away, its stream ends, and that is the cue."""
+
+    def __init__(self, directory: KubeletDirectory, scope: TaskScope) -> None:
+        self._directory = directory
+        self._scope = scope
+        self._tasks: dict[DevicePlugin, asyncio.Task[object]] = {}
+        # When the kubelet that last listed a Pod made its socket.
+        self._listed_pods_since: float | None = None
+
+    async def open(self, plugin: DevicePlugin) -> None:
+        self._tasks[plugin] = self._scope.spawn(self._keep_registered(plugin))
+
+    async def close(self, plugin: DevicePlugin) -> None:
+        if task := self._tasks.pop(plugin, None):
+            task.cancel()
+            await asyncio.wait([task])
+
+    async def held_devices(self) -> list[HeldDevices]:
+        answer = await calls.list_pods(self._directory)
+        started = self._directory.pod_resources.stat().st_mtime
+        if answer.pod_resources:
+            self._listed_pods_since = started
+        elif self._listed_pods_since not in (None, started) and time.time() - started < WARM_UP_SECONDS:
+            # It answers before the API server has told it of its Pods, and their GPUs would seem free.
+            raise ConnectionError("it has restarted, and lists no Pod yet")
+        return calls.held_in(answer)
+
+    async def _keep_registered(self, plugin: DevicePlugin) -> None:
+        loop = asyncio.get_running_loop()
+        failures, patient_until, logged = 0, 0.0, ""
+        while True:
+            try:
+                await self._serve_one_kubelet(plugin)
+            except OSError as error:
+                failures += 1
+                if str(error) != logged:
+                    logged = str(error)
+                    log.warning("cannot register %s, and will keep trying: %s", plugin.resource_name, error)
+                if loop.time() >= patient_until:
+                    plugin.set_trouble(str(error))
+            else:
+                failures, patient_until, logged = 1, loop.time() + PATIENCE_SECONDS, ""
+            # The first pause matters too: the kubelet tidies up after a stream by the resource's name, and
+            # would take a new registration down with the old.
+            await asyncio.sleep(backoff(failures, first=0.25, most=1))
+
+    async def _serve_one_kubelet(self, plugin: DevicePlugin) -> None:
+        directory = self._directory
+        # A starting kubelet deletes the sockets before it listens, so one that is bound after this stays.
+        knock(directory.registration)
+        directory.require_writable()
+        directory.remove_stale_endpoints()
+        socket, endpoint = directory.new_endpoint(), Endpoint(plugin)
+        try:
+            async with endpoint.serving(socket):
+                await calls.register(directory, plugin.resource_name, socket)
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(WATCH_SECONDS):
+                        await endpoint.watched.wait()
+                if not endpoint.watched.is_set():
+                    raise TimeoutError("the kubelet accepted the registration, but asked for no devices")
+                log.info("registered %s with the kubelet, on %s", plugin.resource_name, socket.name)
+                await endpoint.abandoned.wait()
+                log.warning("the kubelet stopped watching %s", plugin.resource_name)
+        except OSError as error:
+            # The name differs with each attempt, and would make the same failure look new.
+            raise OSError(str(error).replace(socket.name, "gpuplane-*.sock")) from error

@@ -1,0 +1,148 @@
+"""The fake kubelet's sockets, so that its device manager can face an agent that speaks gRPC.
+
+Admission is one step for the device manager, so `Allocate` blocks its event loop. An agent must therefore be
+in another process or thread, unless `DeviceManager.allocate` is itself called from a thread.
+"""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Coroutine, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import grpc
+
+from agent.engines.plugin import AllocationRefused, ContainerAllocation, PluginDevice
+from agent.kubelet.directory import KubeletDirectory
+from agent.kubelet.wire import deviceplugin_pb2 as messages
+from agent.kubelet.wire import methods, podresources_pb2
+from fakes.kubelet.devices import DeviceManager
+
+T = TypeVar("T")
+
+CALL_SECONDS = 10.0
+
+
+class _RemotePlugin:
+    """Raises `grpc.RpcError` if nothing answers at the socket."""
+
+    def __init__(self, resource_name: str, socket: Path) -> None:
+        self.resource_name = resource_name
+        self.channel = grpc.insecure_channel(methods.address(socket), methods.CHANNEL_OPTIONS)
+        try:
+            methods.GET_OPTIONS.on(self.channel)(messages.Empty(), timeout=CALL_SECONDS)
+        except grpc.RpcError:
+            self.channel.close()
+            raise
+
+    async def list_and_watch(self) -> AsyncGenerator[list[PluginDevice], None]:
+        loop, reader = asyncio.get_running_loop(), ThreadPoolExecutor(1)
+        try:
+            stream = methods.LIST_AND_WATCH.on(self.channel)(messages.Empty())
+            while answer := await loop.run_in_executor(reader, next, stream, None):
+                yield [PluginDevice(device.ID, device.health == methods.HEALTHY) for device in answer.devices]
+        except grpc.RpcError:
+            return
+        finally:
+            self.channel.close()
+            reader.shutdown(wait=False)
+
+    def allocate(self, ids: Sequence[str]) -> ContainerAllocation:
+        request = messages.AllocateRequest(
+            container_requests=[messages.ContainerAllocateRequest(devices_ids=ids)]
+        )
+        try:
+            answer = methods.ALLOCATE.on(self.channel)(request, timeout=CALL_SECONDS)
+        except grpc.RpcError as error:
+            raise AllocationRefused(f"{error.code().name}: {error.details()}") from error
+        return ContainerAllocation(dict(answer.container_responses[0].envs))
+
+
+class GrpcFront:
+    """`async with GrpcFront(kubelet.devices, root)` serves in `root`, which is an agent's --kubelet-dir."""
+
+    def __init__(self, devices: DeviceManager, root: Path) -> None:
+        self.directory = KubeletDirectory(root)
+        self._devices = devices
+        self._loop = asyncio.get_running_loop()
+        self._servers: list[grpc.Server] = []
+        self._plugins: dict[str, _RemotePlugin] = {}
+
+    async def __aenter__(self) -> Self:
+        await self.start()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.stop()
+
+    async def start(self, *, delete_sockets: bool = True) -> None:
+        """Like the real kubelet, it first deletes every socket in the plugin directory."""
+        directory = self.directory
+        if delete_sockets:
+            for path in filter(Path.is_socket, list(directory.plugins.glob("*"))):
+                path.unlink(missing_ok=True)
+        self._listen(directory.pod_resources, methods.LIST_POD_RESOURCES, self._list)
+        self._listen(directory.registration, methods.REGISTER, self._register)
+
+    async def stop(self) -> None:
+        """Its bookings stay, as the real checkpoint does."""
+        while self._servers:
+            await asyncio.to_thread(self._servers.pop().stop(None).wait)
+        for resource in list(self._plugins):
+            await self.drop(resource)
+
+    async def restart(self, *, delete_sockets: bool = True) -> None:
+        await self.stop()
+        await self.start(delete_sockets=delete_sockets)
+
+    async def drop(self, resource: str) -> None:
+        """Hang up on one plugin, and never call it again unless it registers."""
+        if plugin := self._plugins.pop(resource, None):
+            await self._devices.close(plugin)
+            plugin.channel.close()
+
+    def _listen(self, socket: Path, method: methods.Method, behaviour: Callable[..., Any]) -> None:
+        socket.parent.mkdir(parents=True, exist_ok=True)
+        server = grpc.server(ThreadPoolExecutor(4), methods.handlers({method: behaviour}))
+        server.add_insecure_port(methods.address(socket))
+        server.start()
+        self._servers.append(server)
+
+    def _on_loop(self, work: Coroutine[Any, Any, T]) -> T:
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result(CALL_SECONDS)
+
+    def _register(self, request: messages.RegisterRequest, context: grpc.ServicerContext) -> messages.Empty:
+        if request.version != methods.VERSION:
+            context.abort(grpc.StatusCode.UNKNOWN, f"the API version {request.version!r} is not supported")
+        domain, slash, _ = request.resource_name.partition("/")
+        if not slash or domain.endswith("kubernetes.io"):
+            context.abort(grpc.StatusCode.UNKNOWN, f"{request.resource_name!r} is no extended resource")
+        try:
+            plugin = _RemotePlugin(request.resource_name, self.directory.plugins / request.endpoint)
+        except grpc.RpcError:
+            context.abort(grpc.StatusCode.UNKNOWN, f"no plugin answers at {request.endpoint}")
+        self._on_loop(self._adopt(plugin))
+        return messages.Empty()
+
+    async def _adopt(self, plugin: _RemotePlugin) -> None:
+        if not self._servers:  # It stopped while it was dialling.
+            plugin.channel.close()
+            return
+        await self.drop(plugin.resource_name)
+        self._plugins[plugin.resource_name] = plugin
+        await self._devices.open(plugin)
+
+    def _list(
+        self, request: podresources_pb2.ListPodResourcesRequest, context: grpc.ServicerContext
+    ) -> podresources_pb2.ListPodResourcesResponse:
+        try:
+            held = self._on_loop(self._devices.held_devices())
+        except OSError as error:
+            context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
+        answer = podresources_pb2.ListPodResourcesResponse()
+        pods: dict[tuple[str, str], podresources_pb2.PodResources] = {}
+        for namespace, name, resource, ids in held:
+            if (namespace, name) not in pods:
+                pods[namespace, name] = answer.pod_resources.add(name=name, namespace=namespace)
+            pods[namespace, name].containers.add().devices.add(resource_name=resource, device_ids=ids)
+        return answer

@@ -1,0 +1,34 @@
+"""The generated messages, and the bytes that a kubelet expects of them."""
+
+from agent.kubelet.wire import __main__ as generator
+from agent.kubelet.wire import deviceplugin_pb2 as plugin
+from agent.kubelet.wire import podresources_pb2 as pods
+
+
+def field(number, *parts):
+    """A length-delimited field, written without protobuf."""
+    content = b"".join(parts)
+    return bytes([number << 3 | 2, len(content)]) + content
+
+
+def test_the_generated_files_have_not_drifted():
+    present = {path.name: path.read_text() for path in generator.FOLDER.glob("*_pb2.py*")}
+    assert present == generator.generated(), "run `make generate`"
+
+
+def test_what_the_agent_sends_has_the_kubelets_field_numbers():
+    register = plugin.RegisterRequest(version="v", endpoint="e", resource_name="r")
+    assert register.SerializeToString() == field(1, b"v") + field(2, b"e") + field(3, b"r")
+    listed = plugin.ListAndWatchResponse(devices=[{"ID": "i", "health": "h"}])
+    assert listed.SerializeToString() == field(1, field(1, b"i"), field(2, b"h"))
+    allocated = plugin.AllocateResponse(container_responses=[{"envs": {"k": "v"}}])
+    assert allocated.SerializeToString() == field(1, field(1, field(1, b"k"), field(2, b"v")))
+
+
+def test_fields_that_the_agent_leaves_out_are_skipped():
+    devices = field(2, field(1, b"r"), field(2, b"a"), field(2, b"b"), field(3, b""))
+    container = field(3, field(1, b"main"), devices, field(3, b"\x01\x02"))
+    answer = pods.ListPodResourcesResponse.FromString(field(1, field(1, b"pod"), field(2, b"ns"), container))
+    [pod] = answer.pod_resources
+    [held] = pod.containers[0].devices
+    assert (pod.name, pod.namespace, held.resource_name, held.device_ids) == ("pod", "ns", "r", ["a", "b"])
