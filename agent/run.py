@@ -1,6 +1,7 @@
 """One node's agent, put together."""
 
 import asyncio
+from collections.abc import Callable
 
 from agent.assignments import Assignments, Wish
 from agent.configurator import Configurator
@@ -19,8 +20,18 @@ QUIET_SECONDS = 0.3
 LONGEST_WAIT_SECONDS = 3.0
 
 
-async def run_agent(*, client: Client, node: str, hardware: GpuHardware, kubelet: KubeletLink) -> None:
-    """Runs until cancelled. Serving never waits on a write, so it goes on while the API server is away."""
+async def run_agent(
+    *,
+    client: Client,
+    node: str,
+    hardware: GpuHardware,
+    kubelet: KubeletLink,
+    observer: Callable[[Configurator], None] | None = None,
+) -> None:
+    """Runs until cancelled. Serving never waits on a write, so it goes on while the API server is away.
+
+    `observer` is called after each pass, and whenever the kubelet has been told something.
+    """
     changes = Debouncer(quiet=QUIET_SECONDS, at_most=LONGEST_WAIT_SECONDS)
     async with TaskScope() as scope:
         assignments = Assignments(client, node, scope=scope, on_change=changes.poke)
@@ -31,13 +42,18 @@ async def run_agent(*, client: Client, node: str, hardware: GpuHardware, kubelet
         def wish_for(gpu: Gpu) -> Wish:
             return assignments.wish(names.device_name(node, gpu.hardware.pci.address), gpu.hardware.uuid)
 
-        engine = DevicePluginEngine(kubelet, on_offered=reporter.poke)
+        def on_outcome() -> None:
+            reporter.poke()
+            if observer:
+                observer(configurator)
+
+        engine = DevicePluginEngine(kubelet, on_offered=on_outcome)
         configurator = Configurator(hardware, {Backend.DEVICE_PLUGIN: engine}, reporter.recorded_modes())
         try:
             again_in = await configurator.reconcile(wish_for, reporter.recorded_modes())
             scope.spawn(reporter.run(configurator))
             while True:
-                reporter.poke()
+                on_outcome()
                 await changes.wait(again_in)
                 again_in = await configurator.reconcile(wish_for, reporter.recorded_modes())
         finally:

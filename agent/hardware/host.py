@@ -15,6 +15,8 @@ TOOLKIT_PATHS = (
     "/usr/local/nvidia/toolkit/nvidia-container-runtime",
     "/run/nvidia/validations/toolkit-ready",
 )
+# The kernel's own limit, which ends a loop.
+_MOST_LINKS = 40
 
 
 class HostFiles(Protocol):
@@ -39,6 +41,29 @@ class MountedHost:
     def exists(self, path: str) -> bool:
         # An absolute link would be followed inside our container, so the link itself counts.
         return os.path.lexists(self._root / path.lstrip("/"))
+
+
+def resolve_below(root: Path, path: Path) -> Path:
+    """Follow links as if `root` were `/`. The kernel would follow an absolute one out of it."""
+    done: list[str] = []
+    todo, links = str(path).split("/"), 0
+    while todo:
+        part = todo.pop(0)
+        if part == "..":
+            del done[-1:]
+        elif part not in ("", "."):
+            try:
+                target = str(root.joinpath(*done, part).readlink()) if links < _MOST_LINKS else None
+            except OSError:
+                target = None
+            if target is None:
+                done.append(part)
+            else:
+                links += 1
+                todo[:0] = target.split("/")
+                if target.startswith("/"):
+                    done.clear()
+    return root.joinpath(*done)
 
 
 def pci_class(host: HostFiles, address: str) -> str:

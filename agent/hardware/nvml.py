@@ -7,19 +7,31 @@ from typing import Any
 import pynvml
 
 from agent.hardware import host as host_facts
-from agent.hardware.host import HostFiles
+from agent.hardware import permissions
+from agent.hardware.backends import HardwareBackend, Site
+from agent.hardware.host import HostFiles, MountedHost
 from agent.hardware.interface import Gpu, Partition, Survey
 from agent.hardware.nvml_errors import explain, unless
+from agent.hardware.nvml_library import NvmlLibrary
 from agent.hardware.nvml_mig import MigGpu, Profile, read_profiles
 from agent.obstacle import Obstacle
 from gpuplane.api.device import Hardware, MigSupport, MigType, Pci
 
 
+def open_hardware(arguments: str, site: Site) -> HardwareBackend:
+    if arguments:
+        raise ValueError(f"nvml takes no arguments, but was given {arguments!r}")
+    library = NvmlLibrary(site.host_root, site.driver_roots)
+    hardware = NvmlHardware(pynvml, MountedHost(site.host_root), library)
+    return HardwareBackend(hardware, permissions.device_access, permissions.mig_privilege)
+
+
 class NvmlHardware:
     """`nvml` is the `pynvml` module, or anything with its functions. Use it from one thread at a time."""
 
-    def __init__(self, nvml: Any, host: HostFiles) -> None:
+    def __init__(self, nvml: Any, host: HostFiles, library: NvmlLibrary | None = None) -> None:
         self._nvml = nvml
+        self._library = library
         self._host = host
         self._open = False
         self._known: dict[str, Hardware] = {}
@@ -31,13 +43,20 @@ class NvmlHardware:
         )
         try:
             if not self._open:
+                if self._library:
+                    self._library.load()
                 self._nvml.nvmlInit()
                 self._open = True
             version = self._nvml.nvmlSystemGetDriverVersion()
             count = self._nvml.nvmlDeviceGetCount()
+        except Obstacle as obstacle:
+            return survey._replace(driver_problem=obstacle.problem)
         except pynvml.NVMLError as error:
+            problem = explain(error.value, "NVML is unusable").problem
             self.close()
-            return survey._replace(driver_problem=explain(error.value, "NVML is unusable").problem)
+            if self._library:
+                self._library.unload()
+            return survey._replace(driver_problem=problem)
         gpus = {gpu.hardware.uuid: gpu for gpu in map(self._examine, range(count)) if gpu}
         if len(gpus) < count:
             # A lost GPU cannot say which it is, but it is one that we knew and no longer see.

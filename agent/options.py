@@ -1,0 +1,65 @@
+"""The flags that `gpuplane agent` and `gpuplane doctor` share."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from agent.kubelet.directory import KubeletDirectory
+from gpuplane.process.options import option
+
+if TYPE_CHECKING:
+    from agent.hardware.backends import HardwareBackend
+
+KUBELET_DIR = Path("/var/lib/kubelet")
+HOST_ROOT = Path("/")
+# The GPU Operator's driver container, and the node's own packages.
+DRIVER_ROOTS = (Path("/run/nvidia/driver"), Path("/"))
+
+HardwareOption = Annotated[
+    str, option("--hardware", "nvml for the node's GPUs, or fake:MODEL:COUNT.", metavar="SPEC")
+]
+KubeletDirOption = Annotated[
+    Path, option("--kubelet-dir", "The kubelet's root directory.", metavar="DIR", readable=False)
+]
+HostRootOption = Annotated[
+    Path,
+    option("--host-root", "Where the node's files are mounted.", metavar="DIR", exists=True, file_okay=False),
+]
+DriverRootsOption = Annotated[
+    list[str] | None,
+    option(
+        "--driver-root",
+        "A path on the node below which to look for libnvidia-ml.so.1, if the loader does not find it. "
+        f"Repeatable. Default: {' and '.join(map(str, DRIVER_ROOTS))}.",
+        metavar="DIR",
+    ),
+]
+
+
+def kubelet_directory(path: Path) -> KubeletDirectory:
+    try:
+        return KubeletDirectory(path)
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="'--kubelet-dir'") from None
+
+
+def hardware_backend(
+    spec: str, *, node: str, host_root: Path, driver_roots: list[str] | None
+) -> "HardwareBackend":
+    from agent.hardware.backends import Site, open_backend
+
+    for root in driver_roots or ():
+        if not root.startswith("/"):
+            raise typer.BadParameter(f"{root!r} is not an absolute path", param_hint="'--driver-root'")
+    roots = tuple(map(Path, driver_roots or DRIVER_ROOTS))
+    try:
+        return open_backend(spec, Site(node, host_root.absolute(), roots))
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="'--hardware'") from None
+
+
+def quiet_grpc() -> None:
+    """Before it is imported. Its core writes to standard error in its own format, of what we report too."""
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")

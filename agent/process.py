@@ -1,0 +1,43 @@
+"""The agent as a process: the real kubelet, probes, logs and metrics."""
+
+from agent.configurator import Configurator
+from agent.hardware.interface import GpuHardware
+from agent.hardware.watched import STUCK_SECONDS, WatchedHardware
+from agent.journal import Journal
+from agent.kubelet.directory import KubeletDirectory
+from agent.kubelet.link import GrpcKubeletLink
+from agent.metrics import NodeMetrics
+from agent.run import run_agent
+from gpuplane.process.run import Process
+from gpuplane.tasks import TaskScope
+
+
+async def serve_node(
+    process: Process,
+    *,
+    node: str,
+    hardware: GpuHardware,
+    directory: KubeletDirectory,
+    stuck_seconds: float = STUCK_SECONDS,
+) -> None:
+    status, watched, journal = (
+        process.status,
+        WatchedHardware(hardware, stuck_seconds=stuck_seconds),
+        Journal(),
+    )
+    async with TaskScope() as scope:
+        link = GrpcKubeletLink(directory, scope)
+        metrics = NodeMetrics(node, link)
+
+        def observe(configurator: Configurator) -> None:
+            metrics.source = configurator
+            journal.note(configurator)
+
+        # A missing driver or kubelet is for conditions to tell. As unreadiness it would halt a rollout.
+        status.ready_unless(
+            lambda: None if metrics.source else "waiting for the API server, or for a first look at the GPUs"
+        )
+        status.alive_unless(watched.stuck)
+        status.before_scrape(metrics.refresh)
+        status.collect(metrics.collect)
+        await run_agent(client=process.client, node=node, hardware=watched, kubelet=link, observer=observe)
