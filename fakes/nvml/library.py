@@ -46,8 +46,9 @@ class FakeNvml(MigFunctions):
             fail(pynvml.NVML_ERROR_INVALID_ARGUMENT)
         return self._look_up(self._machine.gpus[index])
 
-    def nvmlDeviceGetHandleByUUID(self, uuid: str) -> Any:
+    def nvmlDeviceGetHandleByUUID(self, uuid: str | bytes) -> Any:
         self._enter()
+        uuid = uuid.decode() if isinstance(uuid, bytes) else uuid
         return self._look_up(self._machine.find(uuid) or fail(pynvml.NVML_ERROR_NOT_FOUND))
 
     def nvmlDeviceGetUUID(self, handle: Any) -> str:
@@ -70,7 +71,10 @@ class FakeNvml(MigFunctions):
         gpu = self._gpu(handle)
         if gpu.mig_enabled:
             self._require_privilege()
-        return pynvml.c_nvmlMemory_t(gpu.model.memory_mib << 20, gpu.model.memory_mib << 20, 0)
+        total = gpu.model.memory_mib << 20
+        if version:
+            return pynvml.c_nvmlMemory_v2_t(version=version, total=total, free=total)
+        return pynvml.c_nvmlMemory_t(total=total, free=total)
 
     def nvmlEventSetCreate(self) -> Any:
         self._enter()

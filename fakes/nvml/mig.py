@@ -30,6 +30,15 @@ def _profile_info(profile: MigProfile) -> bytes:
     return bytes(info)
 
 
+def _in_version(version: int, info: Any, first_type: Any) -> Any:
+    """`info` is of version 2, which has every field of the first."""
+    if version == 2:
+        return info
+    if version != 1:
+        fail(pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+    return first_type(*(getattr(info, name) for name, _ in first_type._fields_))
+
+
 class MigFunctions(NvmlBase):
     def nvmlDeviceGetMigMode(self, device: Any) -> list[int]:
         gpu = self._capable(device)
@@ -57,7 +66,8 @@ class MigFunctions(NvmlBase):
             fail(pynvml.NVML_ERROR_INVALID_ARGUMENT)
         for known in gpu.model.profiles:
             if known.enum == profile:
-                return pynvml.c_nvmlGpuInstanceProfileInfo_v2_t.from_buffer_copy(_profile_info(known))
+                info = pynvml.c_nvmlGpuInstanceProfileInfo_v2_t.from_buffer_copy(_profile_info(known))
+                return _in_version(version, info, pynvml.c_nvmlGpuInstanceProfileInfo_t)
         return fail(pynvml.NVML_ERROR_NOT_SUPPORTED)
 
     def nvmlDeviceGetGpuInstancePossiblePlacements(
@@ -117,7 +127,7 @@ class MigFunctions(NvmlBase):
             slices,
             instance.profile.compute_slices // slices,
         )
-        return info
+        return _in_version(version, info, pynvml.c_nvmlComputeInstanceProfileInfo_t)
 
     def nvmlGpuInstanceGetComputeInstances(
         self, gpuInstance: Any, profileId: int, computeInstancesRef: Any, countRef: Any

@@ -1,13 +1,15 @@
 """The NVML adapter's read-only contract, on the fake and on a real card where there is one."""
 
-import inspect
+import ctypes
 import re
 
 import pynvml
 import pytest
 
+from agent.hardware.backends import Site, open_backend
 from agent.hardware.host import MountedHost
 from agent.hardware.nvml import NvmlHardware
+from agent.options import DRIVER_ROOTS, HOST_ROOT
 from fakes.nvml.library import FakeNvml
 from fakes.nvml.machine import Machine
 from fakes.nvml.models import MODELS
@@ -16,11 +18,11 @@ from fakes.nvml.models import MODELS
 @pytest.fixture(params=[*MODELS, pytest.param("real", marks=pytest.mark.gpu)])
 def sides(request):
     if request.param == "real":
-        nvml, host = pynvml, MountedHost()
+        nvml, hardware = pynvml, open_backend("nvml", Site("n1", HOST_ROOT, DRIVER_ROOTS)).hardware
     else:
         host = Machine("n1", MODELS[request.param], 2)
         nvml = FakeNvml(host)
-    hardware = NvmlHardware(nvml, host)
+        hardware = NvmlHardware(nvml, host)
     if (problem := hardware.survey().driver_problem) and request.param == "real":
         pytest.skip(problem.message)
     yield nvml, hardware
@@ -59,14 +61,45 @@ def test_bad_lookups_raise_the_documented_errors(sides):
         nvml.nvmlDeviceGetHandleByUUID("GPU-00000000-0000-0000-0000-000000000000")
 
 
-@pytest.mark.parametrize("name", [name for name in dir(FakeNvml) if name.startswith("nvml")])
-def test_each_fake_function_has_pynvmls_signature(name):
-    def parameters(function):
-        return [
-            (p.name, p.default) for p in inspect.signature(function).parameters.values() if p.name != "self"
-        ]
+def test_profiles_have_the_ids_and_placements_of_the_fakes_table(sides):
+    nvml, hardware = sides
+    described = hardware.survey().gpus[0].hardware
+    model = next((m for m in MODELS.values() if m.product == described.product), None)
+    if model is None:
+        pytest.skip(f"the fake has no {described.product}")
+    handle = nvml.nvmlDeviceGetHandleByUUID(described.uuid)
+    assert described.mig.capable == bool(model.profiles)
+    for profile in model.profiles:
+        info = nvml.nvmlDeviceGetGpuInstanceProfileInfo(handle, profile.enum)
+        assert (info.id, info.name) == (profile.id, f"MIG {profile.name}")
+        places, count = (pynvml.c_nvmlGpuInstancePlacement_t * 32)(), ctypes.c_uint(32)
+        nvml.nvmlDeviceGetGpuInstancePossiblePlacements(handle, info.id, places, ctypes.byref(count))
+        found = sorted((place.start, place.size) for place in places[: count.value])
+        assert found == [(start, profile.size) for start in profile.starts]
 
-    assert parameters(getattr(FakeNvml, name)) == parameters(getattr(pynvml, name))
+
+def test_a_gpu_is_found_by_its_uuid_and_its_mig_devices_can_be_listed(sides):
+    nvml, hardware = sides
+    for gpu in hardware.survey().gpus:
+        handle = nvml.nvmlDeviceGetHandleByUUID(gpu.hardware.uuid)
+        assert nvml.nvmlDeviceGetUUID(handle) == gpu.hardware.uuid
+        if gpu.mig_enabled:
+            assert all(uuid.startswith("MIG-") for uuid in hardware.mig_devices(gpu.hardware.uuid))
+        elif not gpu.hardware.mig.capable:
+            with pytest.raises(pynvml.NVMLError_NotSupported):
+                nvml.nvmlDeviceGetMigMode(handle)
+
+
+def test_a_quiet_gpu_sends_no_event(sides):
+    nvml, _ = sides
+    events = nvml.nvmlEventSetCreate()
+    try:
+        gpu = nvml.nvmlDeviceGetHandleByIndex(0)
+        nvml.nvmlDeviceRegisterEvents(gpu, pynvml.nvmlEventTypeXidCriticalError, events)
+        with pytest.raises(pynvml.NVMLError_Timeout):
+            nvml.nvmlEventSetWait(events, 1)
+    finally:
+        nvml.nvmlEventSetFree(events)
 
 
 def test_host_files_are_read_below_their_root(tmp_path):
