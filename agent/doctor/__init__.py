@@ -1,0 +1,1 @@
+"""`gpuplane doctor`: what a node lacks for the agent to work."""

@@ -1,0 +1,142 @@
+"""The checks. They ask what the agent would ask, and change nothing."""
+
+import asyncio
+import queue
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from enum import StrEnum
+from typing import NamedTuple
+
+from agent.hardware.backends import HardwareBackend
+from agent.hardware.interface import GpuHardware, Survey
+from agent.kubelet import calls
+from agent.kubelet.directory import KubeletDirectory
+from gpuplane.api.node_state import Problem
+
+SURVEY_SECONDS = 120.0
+
+_BE_ROOT = "run as root and, in a Pod, mount the kubelet's directories"
+_FIND_KUBELET = "check that the kubelet runs, and that --kubelet-dir is its root directory"
+
+
+class Result(StrEnum):
+    OK = "ok"
+    MISSING = "missing"
+    SKIPPED = "skipped"
+
+
+class Finding(NamedTuple):
+    check: str
+    result: Result
+    # If something is missing: the cause and the remedy.
+    message: str
+    reason: str = ""
+
+
+def examine(backend: HardwareBackend, directory: KubeletDirectory) -> list[Finding]:
+    return [*_hardware(backend), _plugin_directory(directory), *asyncio.run(_sockets(directory))]
+
+
+def _verdict(check: str, problem: Problem | None, otherwise: str = "") -> Finding:
+    if problem:
+        return Finding(check, Result.MISSING, problem.message, problem.reason)
+    return Finding(check, Result.OK, otherwise)
+
+
+def _hardware(backend: HardwareBackend) -> Iterator[Finding]:
+    survey = _survey(backend.hardware)
+    if survey is None:
+        hung = f"NVML gave no answer in {SURVEY_SECONDS:g} s; see the kernel log, and reboot the node"
+        yield _verdict("driver", Problem("DriverStuck", hung))
+        for check in ("gpus", "toolkit", "device-files", "mig-privilege"):
+            yield Finding(check, Result.SKIPPED, "the driver is stuck")
+        return
+    no_driver = "needs the driver"
+    yield _verdict("driver", survey.driver_problem, f"version {survey.driver_version}")
+    yield Finding("gpus", Result.SKIPPED, no_driver) if survey.driver_problem else _gpus(survey)
+    yield _verdict("toolkit", survey.toolkit_problem, "installed")
+    if survey.driver_problem and survey.driver_problem.reason == "DriverMissing":
+        yield Finding("device-files", Result.SKIPPED, no_driver)
+    else:
+        yield _verdict("device-files", backend.device_access(), "accessible")
+    if any(gpu.hardware.mig.capable for gpu in survey.gpus):
+        yield _verdict("mig-privilege", backend.mig_privilege(), "granted")
+    else:
+        yield Finding(
+            "mig-privilege", Result.SKIPPED, no_driver if survey.driver_problem else "no GPU has MIG"
+        )
+
+
+def _survey(hardware: GpuHardware) -> Survey | None:
+    """On a thread that is not waited for at exit: a driver that hangs is one of the things to find."""
+    outcome: queue.SimpleQueue[Survey | Exception] = queue.SimpleQueue()
+
+    def run() -> None:
+        try:
+            survey = hardware.survey()
+            hardware.close()
+            outcome.put(survey)
+        except Exception as error:
+            outcome.put(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    try:
+        result = outcome.get(timeout=SURVEY_SECONDS)
+    except queue.Empty:
+        return None
+    if isinstance(result, Exception):
+        raise result
+    return result
+
+
+def _gpus(survey: Survey) -> Finding:
+    problems = [
+        Problem(gpu.fault.reason, f"{gpu.hardware.pci.address}: {gpu.fault.message}")
+        for gpu in survey.gpus
+        if gpu.fault
+    ]
+    if survey.unreadable:
+        unreadable = f"the driver cannot identify {survey.unreadable} of its GPUs; see the kernel log"
+        problems.append(Problem("Unreadable", unreadable))
+    if problems:
+        return _verdict("gpus", Problem(problems[0].reason, "\n".join(p.message for p in problems)))
+    if not survey.gpus:
+        remedy = "check that lspci lists them and, in a Pod, that the container is privileged"
+        return _verdict("gpus", Problem("NoGPUs", f"the driver sees no GPU; {remedy}"))
+    products = Counter(gpu.hardware.product for gpu in survey.gpus)
+    return _verdict("gpus", None, ", ".join(f"{count} x {product}" for product, count in products.items()))
+
+
+def _plugin_directory(directory: KubeletDirectory) -> Finding:
+    try:
+        directory.require_writable()
+    except OSError as error:
+        return _verdict("plugin-directory", _kubelet_problem(error))
+    return _verdict("plugin-directory", None, f"{directory.plugins} is writable")
+
+
+async def _sockets(directory: KubeletDirectory) -> list[Finding]:
+    return list(await asyncio.gather(_registration(directory), _pod_resources(directory)))
+
+
+async def _registration(directory: KubeletDirectory) -> Finding:
+    try:
+        await calls.greet(directory.registration)
+    except OSError as error:
+        return _verdict("kubelet-registration", _kubelet_problem(error))
+    return _verdict("kubelet-registration", None, f"{directory.registration} answers")
+
+
+async def _pod_resources(directory: KubeletDirectory) -> Finding:
+    try:
+        await calls.list_pods(directory)
+    except OSError as error:
+        return _verdict("kubelet-pod-resources", _kubelet_problem(error))
+    return _verdict("kubelet-pod-resources", None, f"{directory.pod_resources} answers")
+
+
+def _kubelet_problem(error: OSError) -> Problem:
+    if isinstance(error, PermissionError):
+        return Problem("NoPermission", f"{error}; {_BE_ROOT}")
+    return Problem("KubeletUnavailable", f"{error}; {_FIND_KUBELET}")

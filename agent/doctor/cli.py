@@ -1,0 +1,75 @@
+"""`gpuplane doctor`."""
+
+import json
+import platform
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from agent import options
+
+if TYPE_CHECKING:
+    from rich.table import Table
+
+    from agent.doctor.checks import Finding
+
+EXAMPLES = """Examples:
+
+sudo gpuplane doctor
+
+sudo gpuplane doctor --kubelet-dir /var/lib/k0s/kubelet -o json
+
+kubectl -n gpuplane-system exec AGENT-POD -- gpuplane doctor
+"""
+
+_STYLES = {"ok": "green", "missing": "bold red", "skipped": "dim"}
+
+app = typer.Typer()
+
+
+class Output(StrEnum):
+    TABLE = "table"
+    JSON = "json"
+
+
+@app.command("doctor", epilog=EXAMPLES)
+def doctor(
+    hardware: options.HardwareOption = "nvml",
+    kubelet_dir: options.KubeletDirOption = options.KUBELET_DIR,
+    host_root: options.HostRootOption = options.HOST_ROOT,
+    driver_roots: options.DriverRootsOption = None,
+    output: Annotated[
+        Output, typer.Option("--output", "-o", help="What to print on standard output.")
+    ] = Output.TABLE,
+) -> None:
+    """On a GPU node or in the agent's Pod: tell what is missing, and exit 1 if anything is. Read-only."""
+    directory = options.kubelet_directory(kubelet_dir)
+    backend = options.hardware_backend(
+        hardware, node=platform.node(), host_root=host_root, driver_roots=driver_roots
+    )
+    options.quiet_grpc()
+
+    from agent.doctor.checks import Result, examine
+    from gpuplane.cli.streams import results
+
+    findings = examine(backend, directory)
+    well = all(finding.result is not Result.MISSING for finding in findings)
+    with results() as console:
+        if output is Output.JSON:
+            print(json.dumps({"ok": well, "checks": [f._asdict() for f in findings]}, indent=2), flush=True)
+        else:
+            console.print(_table(findings))
+    if not well:
+        raise typer.Exit(1)
+
+
+def _table(findings: "list[Finding]") -> "Table":
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    columns = Column("Check", no_wrap=True), Column("Result", no_wrap=True), Column("Detail", overflow="fold")
+    table = Table(*columns, box=None, pad_edge=False)
+    for finding in findings:
+        table.add_row(finding.check, Text(finding.result, _STYLES[finding.result]), Text(finding.message))
+    return table
