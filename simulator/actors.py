@@ -7,27 +7,28 @@ from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeVar
 
 from fakes.kubelet.runtime import RUN_SECONDS
-from fakes.nvml.machine import Machine, slot_address
-from fakes.nvml.models import MODELS
+from fakes.nvml.machine import slot_address
 from gpuplane.api import names
 from gpuplane.api.core import NAMESPACE, POD
 from gpuplane.api.device import GPU_DEVICE
-from gpuplane.api.meta import Object
-from gpuplane.kube.errors import ApiError
+from gpuplane.api.meta import Kind, Object
+from gpuplane.kube.client import Client
+from gpuplane.kube.errors import AlreadyExists, ApiError
 from gpuplane.tasks import run_together
-from simulator.scenario.plan import SHARED_NAMESPACE, Plan, PlannedNode, PlannedPod, PlannedPool
-from simulator.world import World
+from simulator.scenario.plan import SHARED_NAMESPACE, Plan, PlannedPod, PlannedPool
 
 T = TypeVar("T")
 
 # Requests that the actors have in flight at once.
 PARALLEL = 16
 
+ENABLED = {"labels": {names.ENABLED_LABEL: "true"}}
+
 _DEVICE = GPU_DEVICE.view(Object)
 _POD = POD.view(Object)
 
 
-async def _each(items: Iterable[T], act: Callable[[T], Awaitable[object]]) -> None:
+async def for_each(items: Iterable[T], act: Callable[[T], Awaitable[object]]) -> None:
     shared = iter(items)
 
     async def worker() -> None:
@@ -40,26 +41,20 @@ async def _each(items: Iterable[T], act: Callable[[T], Awaitable[object]]) -> No
 class Actors:
     """They use the API like anyone else, so all that they send passes admission."""
 
-    def __init__(self, world: World, plan: Plan) -> None:
+    def __init__(self, client: Client, plan: Plan) -> None:
         self.pods_created = 0
         # What admission refused, by its message without the object's name.
         self.denied_pods: Counter[str] = Counter()
         self.denied_assignments: Counter[str] = Counter()
-        self._world = world
         self._plan = plan
-        self._client = world.admin
+        self._client = client
 
     async def create_pools(self) -> None:
-        enabled = {"labels": {names.ENABLED_LABEL: "true"}}
-        await self._client.patch(NAMESPACE, SHARED_NAMESPACE, {"metadata": enabled})
-        await _each(self._plan.namespaces, lambda name: self._enable_namespace(name, enabled))
-        await _each(self._plan.pools, self._create_pool)
-
-    async def start_nodes(self) -> None:
-        await _each(self._plan.nodes, self._start_node)
+        await for_each(self._namespaces(), self._enable_namespace)
+        await for_each(self._plan.pools, self._create_pool)
 
     async def assign_gpus(self) -> None:
-        await _each(((pool, slot) for pool in self._plan.pools for slot in pool.slots), self._assign)
+        await for_each(((pool, slot) for pool in self._plan.pools for slot in pool.slots), self._assign)
 
     async def submit_pods(self) -> None:
         loop = asyncio.get_running_loop()
@@ -68,23 +63,29 @@ class Actors:
         async def submit(pod: PlannedPod) -> None:
             await asyncio.sleep(origin + pod.start - loop.time())
             try:
-                await self._client.create(_POD, _pod_manifest(pod))
+                await self._client.create(_POD, self._pod_manifest(pod))
                 self.pods_created += 1
             except ApiError as error:
                 self.denied_pods[_denial(error, f"Pod {pod.namespace}/{pod.name} ")] += 1
 
-        await _each(self._plan.pods, submit)
+        await for_each(self._plan.pods, submit)
 
-    async def _enable_namespace(self, name: str, metadata: dict[str, Any]) -> None:
-        if name == names.SYSTEM_NAMESPACE:
-            await self._client.patch(NAMESPACE, name, {"metadata": metadata})
-        else:
-            await self._client.create(NAMESPACE, NAMESPACE.manifest(name, metadata=metadata))
+    def _namespaces(self) -> list[str]:
+        return [SHARED_NAMESPACE, *self._plan.namespaces]
+
+    async def _create(self, kind: Kind[Any], manifest: dict[str, Any]) -> None:
+        await self._client.create(kind, manifest)
+
+    async def _enable_namespace(self, name: str) -> None:
+        try:
+            await self._client.create(NAMESPACE, NAMESPACE.manifest(name, metadata=ENABLED))
+        except AlreadyExists:
+            await self._client.patch(NAMESPACE, name, {"metadata": ENABLED})
 
     async def _create_pool(self, pool: PlannedPool) -> None:
         kind = pool.ref.kind
         try:
-            await self._client.create(
+            await self._create(
                 kind, kind.manifest(pool.ref.name, namespace=pool.ref.namespace, spec=pool.spec)
             )
         except ApiError as error:
@@ -94,9 +95,6 @@ class Actors:
             field = re.search(r"\b(?:spec|metadata)((?:\.\w+(?:\[\d+\])?)+)", error.message)
             key = field[1] if field else ".name" if "name" in error.message else ""
             raise self._plan.document.error(pool.place + key, error.message) from None
-
-    async def _start_node(self, node: PlannedNode) -> None:
-        await self._world.add_node(Machine(node.name, MODELS[node.model], node.gpus), node.labels)
 
     async def _assign(self, assignment: tuple[PlannedPool, tuple[str, int]]) -> None:
         pool, (node, slot) = assignment
@@ -112,23 +110,22 @@ class Actors:
         except ApiError as error:
             self.denied_assignments[_denial(error, f"GPUDevice {name} cannot be assigned: ")] += 1
 
+    def _pod_manifest(self, pod: PlannedPod) -> dict[str, Any]:
+        container = {
+            "name": "main",
+            "image": "job",
+            "resources": {"limits": {pod.pool.claim.resource_name: str(pod.units)}},
+        }
+        annotations = {} if pod.duration is None else {RUN_SECONDS: str(pod.duration)}
+        return POD.manifest(
+            pod.name,
+            namespace=pod.namespace,
+            metadata={"annotations": annotations},
+            spec={"restartPolicy": "Never", "containers": [container]},
+        )
+
 
 def _denial(error: ApiError, subject: str) -> str:
     if error.code != 403:
         raise error
     return error.message.rpartition(subject)[2]
-
-
-def _pod_manifest(pod: PlannedPod) -> dict[str, Any]:
-    container = {
-        "name": "main",
-        "image": "job",
-        "resources": {"limits": {pod.pool.claim.resource_name: str(pod.units)}},
-    }
-    annotations = {} if pod.duration is None else {RUN_SECONDS: str(pod.duration)}
-    return POD.manifest(
-        pod.name,
-        namespace=pod.namespace,
-        metadata={"annotations": annotations},
-        spec={"restartPolicy": "Never", "containers": [container]},
-    )

@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import re
 import signal
 import sys
 from collections.abc import Iterator
@@ -27,6 +28,15 @@ gpuplane sim run
 gpuplane sim run scale-100k --json report.json
 
 gpuplane sim run my-fleet.yaml --seed 7 -o json
+
+gpuplane sim run lab --kubeconfig staging.conf --shard 0/2
+"""
+
+UP_EXAMPLES = """Examples:
+
+gpuplane sim up --dir lab
+
+gpuplane sim up my-fleet.yaml --dir /tmp/fleet
 """
 
 app = typer.Typer(
@@ -45,18 +55,34 @@ class Output(StrEnum):
 OutputOption = Annotated[Output, typer.Option("--output", "-o", help="What to print on standard output.")]
 
 
+ScenarioArgument = Annotated[
+    str, typer.Argument(metavar="[NAME|FILE]", help="A shipped scenario, or a YAML file.")
+]
+SeedOption = Annotated[int | None, typer.Option(help="Replaces the scenario's seed.")]
+
+
 @app.command(epilog=RUN_EXAMPLES)
 def run(
-    scenario: Annotated[
-        str, typer.Argument(metavar="[NAME|FILE]", help="A shipped scenario, or a YAML file.")
-    ] = catalog.DEFAULT,
-    seed: Annotated[int | None, typer.Option(help="Replaces the scenario's seed.")] = None,
+    scenario: ScenarioArgument = catalog.DEFAULT,
+    seed: SeedOption = None,
     json_file: Annotated[
         Path | None, typer.Option("--json", metavar="FILE", help="Also write the report here.")
     ] = None,
     output: OutputOption = Output.TABLE,
+    kubeconfig: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="Run in real time in this cluster, which has gpuplane installed. The fake nodes are tainted "
+            "and labelled, and all is removed afterwards.",
+        ),
+    ] = None,
+    shard: Annotated[
+        str | None, typer.Option(metavar="I/N", help="With --kubeconfig: run part I of N, counted from 0.")
+    ] = None,
 ) -> None:
     """Run a scenario on virtual time. Exits 1 if an invariant is violated, and 2 on a bad scenario."""
+    part = (0, 1) if shard is None else _parse_shard(shard, kubeconfig)
     errors = ProgressConsole()
     _stop_on_signals(show_cursor=errors.is_interactive)
 
@@ -70,9 +96,17 @@ def run(
     with _bad_input():
         plan = make_plan(Document(catalog.locate(scenario)), seed)
         if json_file:
-            _check_writable(json_file, inputs=plan.document.files())
-        with display.live_progress(plan, errors) as show:
-            report = run_plan(plan, on_progress=show)
+            _check_writable(json_file, inputs=[*plan.document.files(), *filter(None, [kubeconfig])])
+        if kubeconfig:
+            from simulator.live.commands import run_on_cluster
+            from simulator.live.share import Shard
+
+            # Unlike a simulated one, a real connection leaves cycles behind.
+            gc.set_threshold(100_000, 10, 10)
+            report = run_on_cluster(plan, kubeconfig, Shard(*part), errors)
+        else:
+            with display.live_progress(plan, errors) as show:
+                report = run_plan(plan, on_progress=show)
     gc.freeze()  # Or the interpreter would spend seconds on collecting them as it exits.
     # All that is left is output, which an interruption could only cut in half.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -83,6 +117,26 @@ def run(
         else:
             display.print_summary(report, console)
     raise typer.Exit(0 if report.ok and saved else 1)
+
+
+@app.command(epilog=UP_EXAMPLES)
+def up(
+    folder: Annotated[
+        Path, typer.Option("--dir", metavar="DIR", help="For DIR/kubeconfig, and the logs in DIR/cluster.")
+    ],
+    scenario: ScenarioArgument = catalog.DEFAULT_UP,
+    seed: SeedOption = None,
+) -> None:
+    """Run a real control plane with the chart and a fake GPU fleet, for kubectl, until interrupted.
+
+    It needs no root and no Docker, and listens on loopback only.
+    """
+    from simulator.live.commands import bring_up
+    from simulator.scenario.document import Document
+    from simulator.scenario.plan import make_plan
+
+    with _bad_input():
+        bring_up(make_plan(Document(catalog.locate(scenario)), seed), folder, ProgressConsole())
 
 
 @app.command("list", epilog="Example: gpuplane sim list -o json")
@@ -128,13 +182,26 @@ def _bad_input() -> Iterator[None]:
         raise typer.Exit(2) from None
 
 
+def _parse_shard(text: str, kubeconfig: Path | None) -> tuple[int, int]:
+    if kubeconfig is None:
+        raise typer.BadParameter(
+            "it needs --kubeconfig, as shards meet in a real cluster", param_hint="--shard"
+        )
+    match = re.fullmatch(r"(\d{1,6})/(\d{1,6})", text, re.ASCII)
+    if not match or int(match[1]) >= int(match[2]):
+        raise typer.BadParameter(
+            f"{text!r} is not I/N with I from 0 to N-1, such as 0/4", param_hint="--shard"
+        )
+    return int(match[1]), int(match[2])
+
+
 def _check_writable(path: Path, *, inputs: list[Path]) -> None:
     """Before the run, so that minutes of it are not lost to a typing mistake."""
     if str(path) == "-":
         raise ScenarioError("--json takes a file; for standard output, use -o json")
     try:
-        if path.exists() and any(map(path.samefile, inputs)):
-            raise ScenarioError(f"--json {path}: the scenario reads this file; give another")
+        if path.exists() and any(file.exists() and path.samefile(file) for file in inputs):
+            raise ScenarioError(f"--json {path}: the run reads this file; give another")
         writable = (
             not path.is_dir()
             and os.access(path if path.exists() else path.parent, os.W_OK)

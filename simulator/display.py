@@ -20,6 +20,8 @@ SHOWN_LINES = 8
 REDRAW_SECONDS = 0.2
 # Where stderr is a file or a pipe, a line for each phase and otherwise this often.
 LOG_SECONDS = 10.0
+# From here on, the simulator and not the cluster may be what a real-time run measures.
+OVERLOAD_SECONDS = 1.0
 
 
 def _clock(seconds: float) -> str:
@@ -27,7 +29,9 @@ def _clock(seconds: float) -> str:
 
 
 @contextmanager
-def live_progress(plan: Plan, console: Console) -> Iterator[Callable[[Progress], None]]:
+def live_progress(
+    plan: Plan, console: Console, time_name: str = "virtual time"
+) -> Iterator[Callable[[Progress], None]]:
     gpus = sum(node.gpus for node in plan.nodes)
     totals = {
         "GPUs discovered": gpus,
@@ -54,7 +58,7 @@ def live_progress(plan: Plan, console: Console) -> Iterator[Callable[[Progress],
             return
         shown_at, shown_phase = time.monotonic(), now.phase
         counts = now.discovered, now.assigned, now.pods_started
-        state = f"virtual time {_clock(now.virtual_seconds)}, {now.writes:,} writes"
+        state = f"{time_name} {_clock(now.virtual_seconds)}, {now.writes:,} writes"
         if console.is_interactive:
             bars.update(heading, description=now.phase, figure=state)
             for task, count, total in zip(tasks, counts, totals.values(), strict=True):
@@ -104,7 +108,7 @@ def _facts(report: Report) -> Table:
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold")
     table.add_column(overflow="fold")
-    for title, text in {
+    facts = {
         "Scenario": f"{report.scenario}, seed {report.seed}",
         "Fleet": f"{report.devices:,} GPUs on {report.nodes:,} nodes; {report.assigned_devices:,} assigned "
         f"after {_clock(report.converged_seconds)}",
@@ -116,7 +120,16 @@ def _facts(report: Report) -> Table:
         f"per node; once settled: {writes.when_settled}",
         "Time": f"{_clock(report.virtual_seconds)} simulated in {report.wall_seconds:.1f} s",
         "Digest": report.digest,
-    }.items():
+    }
+    if report.lag_seconds:
+        overloaded = (
+            "; it was overloaded, so give it more shards" if report.lag_seconds > OVERLOAD_SECONDS else ""
+        )
+        facts["Writes"] = f"{report.control_plane_writes:,} by controllers and agents, as seen by watches"
+        facts["Time"] = f"{_clock(report.wall_seconds)} in real time"
+        facts["Lag"] = f"the simulator's own timers were up to {report.lag_seconds:.2f} s late{overloaded}"
+        del facts["Digest"]
+    for title, text in facts.items():
         table.add_row(title, Text(text))
     return table
 

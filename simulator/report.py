@@ -2,13 +2,18 @@
 
 import hashlib
 from collections import Counter
+from collections.abc import Iterator
 
 import msgspec
 
 from fakes.apiserver.storage import Storage
 from fakes.apiserver.table import decode
 from gpuplane.api.conditions import find_condition
-from gpuplane.api.device import ASSIGNED, GPU_DEVICE
+from gpuplane.api.device import ASSIGNED, GPU_DEVICE, DeviceState
+from simulator.actors import Actors
+from simulator.scenario.plan import Plan
+
+MAX_VIOLATIONS = 1000
 
 
 class PoolResult(msgspec.Struct, rename="camel"):
@@ -60,9 +65,64 @@ class Report(msgspec.Struct, rename="camel"):
     virtual_seconds: float
     wall_seconds: float
     digest: str
+    # In real time: the longest that a timer of the simulator's own was late.
+    lag_seconds: float = 0
 
     def to_json(self) -> bytes:
         return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
+
+
+def summarise(
+    plan: Plan,
+    storage: Storage,
+    actors: Actors,
+    *,
+    violations: list[str],
+    peaks: Counter[str],
+    writes: WriteCounts,
+    converged_seconds: float,
+    virtual_seconds: float,
+) -> Report:
+    devices, pods = storage.tables[GPU_DEVICE.plural], storage.tables["pods"]
+    if more := violations[MAX_VIOLATIONS:]:
+        violations = [*violations[:MAX_VIOLATIONS], f"and {len(more):,} more"]
+    phases = (pods.count("status.phase", phase) for phase in ("Running", "Pending", "Succeeded", "Failed"))
+    return Report(
+        scenario=plan.document.name,
+        seed=plan.seed,
+        ok=not violations,
+        violations=violations,
+        nodes=len(storage.tables["nodes"].records),
+        devices=len(devices.records),
+        assigned_devices=devices.count("status.state", DeviceState.ASSIGNED),
+        namespaces=len(plan.namespaces),
+        pools=dict(_pool_results(plan, storage, peaks)),
+        pods=PodCounts(actors.pods_created, *phases, denied=actors.denied_pods.total()),  # type: ignore[misc]
+        held_back=held_back(storage),
+        denied_assignments=dict(actors.denied_assignments.most_common()),
+        pending_pods=pending_pods(storage),
+        denied_pods=dict(actors.denied_pods.most_common()),
+        control_plane_writes=sum(writes.by_resource.values()),
+        writes=writes,
+        converged_seconds=round(converged_seconds, 3),
+        virtual_seconds=round(virtual_seconds, 3),
+        wall_seconds=0,
+        digest=digest(storage),
+    )
+
+
+def _pool_results(plan: Plan, storage: Storage, peaks: Counter[str]) -> Iterator[tuple[str, PoolResult]]:
+    for planned in plan.pools:
+        ref, resource = planned.ref, planned.spec.resource
+        if record := storage.tables[ref.kind.plural].records.get(ref.key):
+            shown = ref.kind.decode(record.raw).status.capacity
+            unit = resource.mig_profile or "card"
+            if resource.slices_per_unit > 1:
+                unit = f"1/{resource.slices_per_unit} {unit}"
+            yield (
+                ref.name,
+                PoolResult(shown.total, shown.used, shown.available, peaks[ref.name], ref.namespace, unit),
+            )
 
 
 def digest(storage: Storage) -> str:

@@ -4,28 +4,24 @@ import asyncio
 import logging
 import time
 import traceback
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from fakes.kubelet.runtime import RUN_SECONDS
-from gpuplane.api.core import POD, Pod
+from gpuplane.api.core import POD
 from gpuplane.api.device import GPU_DEVICE, DeviceState
-from gpuplane.api.pool import Pool
 from gpuplane.kube.informer import Informer
 from gpuplane.kube.pools import PoolCache
-from simulator import report
-from simulator.actors import Actors
+from simulator.actors import Actors, for_each
 from simulator.loop import run_virtually
-from simulator.report import PodCounts, PoolResult, Report, WriteCounts
+from simulator.report import Report, WriteCounts, summarise
 from simulator.scenario.plan import Plan
 from simulator.scenario.source import ScenarioError
+from simulator.tally import Tally
 from simulator.world import NotSettling, World
 
 # A run ends with this much idle time, in which nothing but the Lease may be written.
 IDLE_SECONDS = 300.0
-MAX_VIOLATIONS = 1000
 
 
 class Progress(NamedTuple):
@@ -46,14 +42,14 @@ def run_plan(plan: Plan, *, on_progress: Callable[[Progress], None] | None = Non
         if on_progress and (progress := run.progress()):
             on_progress(progress)
 
-    with _logged_errors(run.failures):
+    with logged_errors(run.failures):
         result = run_virtually(run.execute(), tick=tick)
     result.wall_seconds = round(time.perf_counter() - started, 3)
     return result
 
 
 @contextmanager
-def _logged_errors(failures: dict[str, None]) -> Iterator[None]:
+def logged_errors(failures: dict[str, None]) -> Iterator[None]:
     """A controller survives its own bug by logging it and retrying. A run must not pass over that."""
 
     class Collector(logging.Handler):
@@ -76,10 +72,7 @@ class _Run:
         self._world: World | None = None
         self._writes = WriteCounts({})
         self._converged_at = 0.0
-        self._peaks: Counter[str] = Counter()
-        # Pods that are on a node and will end by themselves.
-        self._finite_pods = 0
-        self._no_finite_pods = asyncio.Event()
+        self._tally = Tally()
 
     def progress(self) -> Progress | None:
         if self._world is None:
@@ -101,7 +94,7 @@ class _Run:
             async with World.running(
                 seed=self._plan.seed, settings=self._plan.document.scenario.settings
             ) as world:
-                self._world, actors = world, Actors(world, self._plan)
+                self._world, actors = world, Actors(world.admin, self._plan)
                 await self._play(world, actors)
                 self._phase = "checking"
                 # Before the block ends, which stops the agents and Pods.
@@ -119,15 +112,15 @@ class _Run:
     async def _play(self, world: World, actors: Actors) -> None:
         ledger = world.ledger
         pools, pods = PoolCache(world.admin), Informer(world.admin, POD)
-        pools.on_change(self._on_pool)
-        pods.on_change(self._on_pod)
+        pools.on_change(self._tally.on_pool)
+        pods.on_change(self._tally.on_pod)
         for informer in (*pools.informers, pods):
             world.scope.spawn(informer.run())
 
         self._phase = "creating pools"
         await actors.create_pools()
         self._phase = "discovering GPUs"
-        await actors.start_nodes()
+        await for_each(self._plan.nodes, lambda node: world.add_node(node.machine(), node.labels))
         await world.settle()
         self._phase = "assigning GPUs"
         await actors.assign_gpus()
@@ -139,9 +132,8 @@ class _Run:
         self._phase = "running Pods"
         await actors.submit_pods()
         await world.settle()
-        while self._finite_pods:
-            self._no_finite_pods.clear()
-            await self._no_finite_pods.wait()
+        while self._tally.finite_pods:
+            await self._tally.finite_pods_ended()
             await world.settle()
 
         self._phase = "idling"
@@ -153,64 +145,15 @@ class _Run:
                 f"the settled cluster made {self._writes.when_settled} writes besides Lease renewals"
             ] = None
 
-    def _on_pool(self, _: Pool | None, pool: Pool | None) -> None:
-        if pool:
-            self._peaks[pool.metadata.name] = max(self._peaks[pool.metadata.name], pool.status.capacity.used)
-
-    def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
-        self._finite_pods += _is_finite(new) - _is_finite(old)
-        if not self._finite_pods:
-            self._no_finite_pods.set()
-
     def _report(self, world: World, actors: Actors, found: list[str]) -> Report:
-        storage = world.server.storage
-        devices, pods = storage.tables[GPU_DEVICE.plural], storage.tables[POD.plural]
-        violations = [*self.failures, *found]
-        if more := violations[MAX_VIOLATIONS:]:
-            violations[MAX_VIOLATIONS:] = [f"and {len(more):,} more"]
         self._writes.by_resource = dict(world.ledger.by_resource.most_common())
-        phases = (
-            pods.count("status.phase", phase) for phase in ("Running", "Pending", "Succeeded", "Failed")
-        )
-        return Report(
-            scenario=self._plan.document.name,
-            seed=self._plan.seed,
-            ok=not violations,
-            violations=violations,
-            nodes=len(storage.tables["nodes"].records),
-            devices=len(devices.records),
-            assigned_devices=devices.count("status.state", DeviceState.ASSIGNED),
-            namespaces=len(self._plan.namespaces),
-            pools=dict(self._pool_results(world)),
-            pods=PodCounts(actors.pods_created, *phases, denied=actors.denied_pods.total()),  # type: ignore[misc]
-            held_back=report.held_back(storage),
-            denied_assignments=dict(actors.denied_assignments.most_common()),
-            pending_pods=report.pending_pods(storage),
-            denied_pods=dict(actors.denied_pods.most_common()),
-            control_plane_writes=world.ledger.other_than(),
+        return summarise(
+            self._plan,
+            world.server.storage,
+            actors,
+            violations=[*self.failures, *found],
+            peaks=self._tally.peaks,
             writes=self._writes,
-            converged_seconds=round(self._converged_at, 3),
-            virtual_seconds=round(asyncio.get_running_loop().time(), 3),
-            wall_seconds=0,
-            digest=report.digest(storage),
+            converged_seconds=self._converged_at,
+            virtual_seconds=asyncio.get_running_loop().time(),
         )
-
-    def _pool_results(self, world: World) -> Iterator[tuple[str, PoolResult]]:
-        for planned in self._plan.pools:
-            ref, resource = planned.ref, planned.spec.resource
-            if record := world.server.storage.tables[ref.kind.plural].records.get(ref.key):
-                capacity = ref.kind.decode(record.raw).status.capacity
-                unit = resource.mig_profile or "card"
-                if resource.slices_per_unit > 1:
-                    unit = f"1/{resource.slices_per_unit} {unit}"
-                peak = self._peaks[ref.name]
-                yield (
-                    ref.name,
-                    PoolResult(capacity.total, capacity.used, capacity.available, peak, ref.namespace, unit),
-                )
-
-
-def _is_finite(pod: Pod | None) -> bool:
-    return bool(
-        pod and pod.spec.node_name and not pod.status.finished and RUN_SECONDS in pod.metadata.annotations
-    )

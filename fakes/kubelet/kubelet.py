@@ -2,7 +2,7 @@
 
 import asyncio
 import random
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -11,17 +11,18 @@ from agent.engines.plugin import AllocationRefused
 from fakes.kubelet.devices import DeviceManager
 from fakes.kubelet.runtime import RunningPod, StartError
 from fakes.nvml.machine import Machine
-from gpuplane.api.core import NODE, POD, Pod
+from gpuplane.api.core import NODE, POD, Pod, Taint
 from gpuplane.api.meta import Object
 from gpuplane.api.names import node_label_value
 from gpuplane.kube.client import Client, Scope
-from gpuplane.kube.errors import AlreadyExists, ApiError, Conflict, Invalid, NotFound
+from gpuplane.kube.errors import AlreadyExists, ApiError, Conflict, NotFound
 from gpuplane.kube.informer import Informer
 from gpuplane.tasks import TaskScope
 
 MAX_PODS = 110
 BASE_RESOURCES = {"cpu": "128", "memory": "1Ti", "pods": str(MAX_PODS)}
 RETRY_SECONDS = 1.0
+READY = {"type": "Ready", "status": "True"}
 
 _NODE = NODE.view(Object)
 
@@ -35,7 +36,10 @@ class Kubelet:
         scope: TaskScope,
         labels: Mapping[str, str],
         rng: random.Random,
+        taints: Sequence[Taint] = (),
+        only_pods: str = "",
     ) -> None:
+        """`only_pods` is a label selector. Other Pods that are bound to the node never start."""
         self.machine = machine
         self.devices = DeviceManager(scope, rng=rng, on_change=self._on_devices)
         # Called whenever a plugin's list arrives or a container starts.
@@ -43,6 +47,8 @@ class Kubelet:
         self._client = client
         self._scope = scope
         self._labels = labels
+        self._taints = taints
+        self._pod_scope = Scope(labels=only_pods, fields=f"spec.nodeName={machine.name}")
         self._status_due = Debouncer(quiet=0.1, at_most=1)
         self._pods: dict[str, asyncio.Task[object]] = {}
 
@@ -52,15 +58,17 @@ class Kubelet:
         status = {
             "capacity": BASE_RESOURCES,
             "allocatable": BASE_RESOURCES,
-            "conditions": [{"type": "Ready", "status": "True"}],
+            "conditions": [READY],
         }
         manifest = NODE.manifest(
             name,
             metadata={"labels": {"kubernetes.io/hostname": node_label_value(name), **self._labels}},
             status=status,
         )
+        if self._taints:
+            manifest["spec"] = {"taints": self._taints}
         await _persist(lambda: self._client.create(_NODE, manifest))
-        pods = Informer(self._client, POD, Scope(fields=f"spec.nodeName={name}"), from_server_cache=True)
+        pods = Informer(self._client, POD, self._pod_scope, from_server_cache=True)
         pods.on_change(self._on_pod)
         self._scope.spawn(pods.run())
         self._scope.spawn(self._publish_allocatable())
@@ -117,17 +125,29 @@ class Kubelet:
         try:
             with runner.admitted(), ExitStack() as running:
                 await runner.start(running)
-                await self._set_status(pod, phase="Running")
+                await self._set_status(pod, phase="Running", **self._readiness(pod))
                 await runner.finish()
         except AllocationRefused as error:
             await self._set_status(pod, phase="Failed", reason="UnexpectedAdmissionError", message=str(error))
         except StartError as error:
             await self._set_status(pod, phase="Failed", reason="StartError", message=str(error))
         else:
-            await self._set_status(pod, phase="Succeeded")
+            await self._set_status(pod, phase="Succeeded", conditions=None, containerStatuses=None)
         self._pods.pop(pod.metadata.uid, None)
 
-    async def _set_status(self, pod: Pod, **status: str) -> None:
+    def _readiness(self, pod: Pod) -> dict[str, Any]:
+        """For kubectl and Kubernetes' controllers. The message stands in for a log, as there is none."""
+        grants = self.devices.bookings[pod.metadata.uid].grants
+        return {
+            "conditions": [READY],
+            "containerStatuses": [
+                {"name": container.name, "ready": True, "state": {"running": {}}}
+                for container in pod.spec.containers
+            ],
+            "message": " ".join(f"{key}={value}" for g in grants for key, value in g.envs.items()) or None,
+        }
+
+    async def _set_status(self, pod: Pod, **status: object) -> None:
         metadata = pod.metadata
         patch = {"metadata": {"uid": metadata.uid}, "status": status}
         await _persist(
@@ -144,9 +164,9 @@ async def _persist(write: Callable[[], Awaitable[object]]) -> None:
             await write()
         except (NotFound, Conflict, AlreadyExists):
             pass
-        except Invalid:
-            raise
-        except ApiError:
+        except ApiError as error:
+            if error.code in (403, 422):
+                raise
             await asyncio.sleep(RETRY_SECONDS)
             continue
         return

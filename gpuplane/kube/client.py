@@ -110,9 +110,16 @@ class Client:
             options["gracePeriodSeconds"] = 0
         await self._send(Request("delete", kind, namespace, name, body=_encode(options)))
 
-    async def post(self, kind: Kind[Any], target: ObjectMeta, subresource: str, body: object) -> None:
+    async def delete_unchanged(self, kind: Kind[Any], seen: ObjectMeta) -> None:
+        """Raises `Conflict` if the object changed after it was `seen`."""
+        options = {"preconditions": {"resourceVersion": seen.resource_version}}
+        await self._send(Request("delete", kind, seen.namespace, seen.name, body=_encode(options)))
+
+    async def post(self, kind: Kind[Any], target: ObjectMeta, subresource: str, body: object) -> bytes:
         """An action on an object, such as a Pod's `binding`."""
-        await self._send(Request("create", kind, target.namespace, target.name, subresource, _encode(body)))
+        return await self._send(
+            Request("create", kind, target.namespace, target.name, subresource, _encode(body))
+        )
 
     async def pages(
         self, kind: Kind[Any], scope: Scope = EVERYTHING, *, size: int = PAGE_SIZE

@@ -4,6 +4,8 @@ It reads stored JSON, the machines and the kubelets' books, and imports nothing 
 checks. The names and rules that it spells out again are those of the public API.
 """
 
+from collections.abc import Collection
+
 from fakes.apiserver.storage import Storage
 from fakes.kubelet.kubelet import Kubelet
 from simulator.checker.devices import DeviceCheck
@@ -26,10 +28,11 @@ class Checker:
         self._kubelets.append(kubelet)
         kubelet.observer = self._check_node
 
-    def violations(self, *, disturbed: bool = False) -> list[str]:
+    def violations(self, *, disturbed: bool = False, shared: Collection[str] = ()) -> list[str]:
         """All that was seen so far, and what is wrong now. Statuses lag, so the cluster must have settled.
 
         `disturbed` says that GPUs were withdrawn while Pods were starting, for which a kubelet may fail them.
+        The `shared` pools also have GPUs on nodes that are not watched, so their figures cannot be judged.
         """
         for kubelet in self._kubelets:
             self._check_node(kubelet)
@@ -38,7 +41,7 @@ class Checker:
         return [
             *self._seen,
             *devices.violations(),
-            *capacity_violations(cluster, devices.totals),
+            *capacity_violations(cluster, devices.totals, shared),
             *pod_violations(cluster, disturbed=disturbed),
         ]
 

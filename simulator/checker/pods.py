@@ -1,7 +1,7 @@
 """What must hold of the Pods, and of the pools' figures, once the cluster has settled."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from fakes.kubelet.kubelet import MAX_PODS, Kubelet
 from simulator.checker.terms import CLUSTER, NAMESPACED, Json, PoolKey, Snapshot
@@ -14,7 +14,9 @@ def _held(kubelet: Kubelet) -> Iterator[tuple[str, str]]:
         yield from ((resource, booking.namespace) for resource in units.values())
 
 
-def capacity_violations(cluster: Snapshot, totals: Counter[PoolKey]) -> Iterator[str]:
+def capacity_violations(
+    cluster: Snapshot, totals: Counter[PoolKey], shared: Collection[str]
+) -> Iterator[str]:
     used = Counter(
         PoolKey(resource.partition("/")[2], "" if resource.startswith(CLUSTER) else namespace)
         for kubelet in cluster.kubelets.values()
@@ -23,7 +25,10 @@ def capacity_violations(cluster: Snapshot, totals: Counter[PoolKey]) -> Iterator
     for key, pool in cluster.pools.items():
         truth = {"total": totals[key], "used": used[key], "available": max(0, totals[key] - used[key])}
         shown = pool.get("status", {}).get("capacity")
-        if shown != truth:
+        if key.name in shared:
+            if (shown or {}).get("total", 0) < totals[key]:
+                yield f"pool {key.name} shows {shown}, but its hardware here alone gives {totals[key]}"
+        elif shown != truth:
             yield f"pool {key.name} shows {shown}, but its hardware and Pods give {truth}"
 
 

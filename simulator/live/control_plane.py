@@ -76,6 +76,7 @@ class ControlPlane:
         """kubectl or helm, as the administrator. Returns its output, or raises `ProgramFailed`."""
         done = subprocess.run(
             [self.binaries / program, "--kubeconfig", self.kubeconfig, *arguments],
+            cwd=self.folder,
             env=self.environment(),
             input=stdin,
             capture_output=True,

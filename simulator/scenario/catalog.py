@@ -5,6 +5,8 @@ from pathlib import Path
 from simulator.scenario.source import ScenarioError, nearest, quoted
 
 DEFAULT = "demo"
+# In real time, a fleet the size of the demo takes minutes to come up.
+DEFAULT_UP = "lab"
 
 _PACKAGE = Path(__file__).parents[1]
 

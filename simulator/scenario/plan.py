@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from faker import Faker
 
+from fakes.nvml.machine import Machine
 from fakes.nvml.models import MODELS
 from gpuplane.api.pool import PoolRef, PoolSpec
 from gpuplane.api.selectors import DNS_LABEL, LabelSelector
@@ -31,6 +32,9 @@ class PlannedNode(NamedTuple):
     model: str
     gpus: int
     labels: dict[str, str]
+
+    def machine(self) -> Machine:
+        return Machine(self.name, MODELS[self.model], self.gpus)
 
 
 class PlannedPool(NamedTuple):

@@ -1,0 +1,68 @@
+"""Fake GPU nodes in a real cluster: each a fake kubelet and NVML, with the real agent."""
+
+import random
+from collections.abc import Awaitable, Callable, Sequence
+
+from agent.hardware.nvml import NvmlHardware
+from agent.run import run_agent
+from fakes.kubelet.heartbeat import keep_alive
+from fakes.kubelet.kubelet import Kubelet
+from fakes.nvml.library import FakeNvml
+from gpuplane.api.core import Taint
+from gpuplane.kube.client import Client
+from gpuplane.kube.http import HttpTransport
+from gpuplane.tasks import TaskScope
+from simulator.scenario.plan import PlannedNode
+
+# An agent's own connection, given its node's name.
+AgentTransport = Callable[[str], Awaitable[HttpTransport]]
+
+
+class FakeNodes:
+    def __init__(
+        self,
+        client: Client,
+        *,
+        agent_transport: AgentTransport | None = None,
+        taints: Sequence[Taint] = (),
+        only_pods: str = "",
+        heartbeats: bool = True,
+    ) -> None:
+        """With no `agent_transport`, the agents share `client`."""
+        self._client = client
+        self._agent_transport = agent_transport
+        self._taints = taints
+        self._only_pods = only_pods
+        self._heartbeats = heartbeats
+        self._rng = random.Random()
+
+    async def start(self, node: PlannedNode, scope: TaskScope) -> Kubelet:
+        """It runs until the scope ends."""
+        kubelet = Kubelet(
+            node.machine(),
+            client=self._client,
+            scope=scope,
+            labels=node.labels,
+            rng=self._rng,
+            taints=self._taints,
+            only_pods=self._only_pods,
+        )
+        await kubelet.register()
+        if self._heartbeats:
+            scope.spawn(keep_alive(self._client, node.name))
+        scope.spawn(self._run_agent(kubelet))
+        return kubelet
+
+    async def _run_agent(self, kubelet: Kubelet) -> None:
+        machine = kubelet.machine
+        own = await self._agent_transport(machine.name) if self._agent_transport else None
+        try:
+            await run_agent(
+                client=Client(own, clock=self._client.clock) if own else self._client,
+                node=machine.name,
+                hardware=NvmlHardware(FakeNvml(machine), machine),
+                kubelet=kubelet.devices,
+            )
+        finally:
+            if own:
+                await own.close()

@@ -1,0 +1,156 @@
+"""A scenario played in real time on a real cluster, whose own controllers and scheduler do the work."""
+
+import asyncio
+from collections.abc import Callable, Collection
+from contextlib import suppress
+
+from gpuplane.api.device import GPU_DEVICE
+from gpuplane.kube.client import Client
+from gpuplane.kube.errors import ApiError
+from gpuplane.tasks import TaskScope
+from simulator.actors import Actors, for_each
+from simulator.checker import Checker
+from simulator.live.activity import Activity
+from simulator.live.mirror import Mirror
+from simulator.live.nodes import FakeNodes
+from simulator.live.realtime import LagMeter
+from simulator.report import Report, WriteCounts, summarise
+from simulator.run import Progress
+from simulator.scenario.plan import Plan, PlannedNode
+
+# The checker is asked once the run's objects have been still for this long.
+QUIET_SECONDS = 1.5
+# Longer than a change of leader and the longest retry together.
+STALL_SECONDS = 60.0
+
+
+class Unsettled(Exception):
+    def __init__(self, violations: list[str]) -> None:
+        super().__init__(violations[0])
+        self.violations = violations
+
+
+class Play:
+    """A step has settled when the checker finds nothing wrong, and failed when it does and nothing moves."""
+
+    def __init__(
+        self,
+        client: Client,
+        plan: Plan,
+        actors: Actors,
+        nodes: FakeNodes,
+        *,
+        selector: str,
+        whole_pools: Collection[str],
+    ) -> None:
+        self.phase = "starting"
+        self._plan = plan
+        self._actors = actors
+        self._nodes = nodes
+        self._whole_pools = whole_pools
+        self._loop = asyncio.get_running_loop()
+        self._began = self._loop.time()
+        self._lag = LagMeter()
+        self._activity = Activity(client, plan, selector, whole_pools)
+        self._mirror = Mirror(client, plan, selector)
+        # Which GPUs are approved for automatic assignment is the cluster's setting, and unknown here.
+        self._checker = Checker(self._mirror.storage, {})
+        self._writes = WriteCounts({})
+        self._converged = 0.0
+
+    async def set_up(self, scope: TaskScope, show: Callable[[Progress], None]) -> None:
+        """Up to assigned GPUs. The nodes run until the scope ends. Raises `Unsettled` or `ApiError`."""
+        activity = self._activity
+        scope.spawn(self._lag.run(lambda: show(self._progress())))
+        for informer in activity.informers:
+            scope.spawn(informer.run())
+        self.phase = "creating pools"
+        await self._actors.create_pools()
+        await self._mirror.copy_pools()
+
+        async def start(node: PlannedNode) -> None:
+            self._checker.watch(await self._nodes.start(node, scope))
+
+        self.phase = "discovering GPUs"
+        await for_each(self._plan.nodes, start)
+        gpus = sum(node.gpus for node in self._plan.nodes)
+        activity.touch()
+        while activity.discovered < gpus:
+            if self._stalled():
+                found = f"{activity.discovered:,} of {gpus:,} GPUs have a GPUDevice"
+                raise Unsettled([f"only {found}; check that gpuplane's controller runs, and its log"])
+            await asyncio.sleep(0.1)
+        self.phase = "assigning GPUs"
+        await self._actors.assign_gpus()
+        await self._settle()
+        self._converged = activity.changed_at - self._began
+        others = activity.writes.total() - activity.writes[GPU_DEVICE.plural]
+        self._writes.most_per_device = max(activity.device_writes.values(), default=0)
+        self._writes.others_per_node = round(others / len(self._plan.nodes), 2)
+
+    async def run_pods(self) -> None:
+        """Until no Pod with a duration is left on a node."""
+        self.phase = "running Pods"
+        await self._actors.submit_pods()
+        await self._settle()
+        while self._activity.tally.finite_pods:
+            await self._activity.tally.finite_pods_ended()
+            await self._settle()
+
+    async def report(self, violations: list[str]) -> Report:
+        if violations:
+            with suppress(ApiError):
+                await self._mirror.copy()
+        self._writes.by_resource = dict(self._activity.writes.most_common())
+        report = summarise(
+            self._plan,
+            self._mirror.storage,
+            self._actors,
+            violations=violations,
+            peaks=self._activity.tally.peaks,
+            writes=self._writes,
+            converged_seconds=self._converged,
+            virtual_seconds=self._loop.time() - self._began,
+        )
+        report.wall_seconds, report.lag_seconds = report.virtual_seconds, round(self._lag.worst, 3)
+        return report
+
+    def _progress(self) -> Progress:
+        seen = self._activity
+        seconds = self._loop.time() - self._began
+        return Progress(
+            self.phase, seconds, seen.discovered, seen.assigned, seen.pods_started, seen.writes.total()
+        )
+
+    def _stalled(self) -> bool:
+        return self._loop.time() > self._activity.stirred_at + STALL_SECONDS
+
+    async def _settle(self) -> None:
+        activity = self._activity
+        activity.touch()
+        not_before = 0.0
+        while True:
+            await asyncio.sleep(0.1)
+            began, stalled = self._loop.time(), self._stalled()
+            if began < max(activity.changed_at + QUIET_SECONDS, not_before):
+                continue
+            try:
+                await self._mirror.copy()
+            except ApiError as error:
+                violations = [f"the cluster could not be read: {error}"]
+            else:
+                if activity.changed_at > began:
+                    continue
+                tables = self._mirror.storage.tables
+                pools = (
+                    key.rpartition("/")[2]
+                    for t in ("gpupools", "clustergpupools")
+                    for key in tables[t].records
+                )
+                violations = self._checker.violations(shared={p for p in pools if p not in self._whole_pools})
+            if not violations:
+                return
+            if stalled:
+                raise Unsettled(violations)
+            # A copy is the heaviest thing that a run asks of the server, so it gets a fifth of the time.
+            not_before = self._loop.time() + max(1.0, 4 * (self._loop.time() - began))

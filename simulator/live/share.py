@@ -1,0 +1,119 @@
+"""One process's share of a scenario that runs as a guest in someone's cluster."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from gpuplane.api.core import Taint
+from gpuplane.api.pool import DeviceRules, DeviceSelector, PoolRef, PoolSpec
+from gpuplane.api.selectors import LabelSelector
+from simulator.scenario.plan import SHARED_NAMESPACE, Plan, PlannedPod
+
+PREFIX = "sim.gpu.deckhouse.io/"
+RUN_LABEL = f"{PREFIX}run"
+SHARD_LABEL = f"{PREFIX}shard"
+FAKE_TAINT = Taint(f"{PREFIX}fake", "NoSchedule", "true")
+
+
+class Shard(NamedTuple):
+    number: int = 0
+    of: int = 1
+
+
+@dataclass(frozen=True)
+class Share:
+    """It is whole in itself, so shards need neither start together nor wait for each other."""
+
+    plan: Plan
+    # The same for every shard of one scenario and seed.
+    run: str
+    shard: Shard
+    # Names of the pools that have no GPUs on other shards' nodes.
+    whole_pools: frozenset[str]
+
+    @property
+    def labels(self) -> dict[str, str]:
+        """Of its nodes and Pods."""
+        return _labels(self.run, self.shard)
+
+    @property
+    def selector(self) -> str:
+        return ",".join(f"{key}={value}" for key, value in self.labels.items())
+
+
+def _labels(run: str, shard: Shard) -> dict[str, str]:
+    return {RUN_LABEL: run, SHARD_LABEL: str(shard.number)}
+
+
+def share_of(plan: Plan, shard: Shard) -> Share:
+    scenario = plan.document.scenario
+    run = hashlib.sha256(msgspec.json.encode((scenario, plan.seed, shard.of))).hexdigest()[:8]
+    prefix, own_namespace = f"sim-{run}-", f"gpuplane-sim-{run}"
+    # In blocks, as a pool's GPUs are, so that few pools span shards.
+    owner = {node.name: index * shard.of // len(plan.nodes) for index, node in enumerate(plan.nodes)}
+    weights = {
+        pool.ref: Counter(owner[node] for node, _ in pool.slots)
+        if pool.slots and not pool.spec.device_assignment.auto_approve_selector
+        else Counter(owner.values())
+        for pool in plan.pools
+    }
+    nodes = [
+        node._replace(name=prefix + node.name, labels=node.labels | _labels(run, shard))
+        for node in plan.nodes
+        if owner[node.name] == shard.number
+    ]
+    pools = [
+        pool._replace(
+            spec=_confined(pool.spec, run, prefix),
+            slots=[(prefix + node, slot) for node, slot in pool.slots if owner[node] == shard.number],
+        )
+        for pool in plan.pools
+        if weights[pool.ref][shard.number]
+    ]
+    pods = [
+        pod._replace(namespace=own_namespace) if pod.namespace == SHARED_NAMESPACE else pod
+        for pod, taker in _deal(plan, weights)
+        if taker == shard.number
+    ]
+    pools = [
+        pool._replace(ref=replace(pool.ref, namespace=own_namespace))
+        if pool.ref.namespace == SHARED_NAMESPACE
+        else pool
+        for pool in pools
+    ]
+    used = dict.fromkeys([*(pool.ref.namespace for pool in pools), *(pod.namespace for pod in pods)])
+    whole = frozenset(ref.name for ref, shards in weights.items() if shards.keys() == {shard.number})
+    return Share(
+        Plan(plan.document, plan.seed, nodes, pools, pods, list(filter(None, used))), run, shard, whole
+    )
+
+
+def _deal(plan: Plan, weights: dict[PoolRef, Counter[int]]) -> Iterator[tuple[PlannedPod, int]]:
+    """Each Pod goes to the shard whose part of its pool then has the least load."""
+    load: Counter[tuple[PoolRef, int]] = Counter()
+    for pod in plan.pods:
+        _, taker = min(
+            ((load[pod.pool, shard] + pod.units) / weight, shard)
+            for shard, weight in weights[pod.pool].items()
+        )
+        load[pod.pool, taker] += pod.units
+        yield pod, taker
+
+
+def _confined(spec: PoolSpec, run: str, node_prefix: str) -> PoolSpec:
+    """Such a pool can take no real GPU, automatically or by someone's annotation."""
+
+    def renamed(rules: DeviceRules) -> DeviceRules:
+        return replace(rules, inventory_ids=tuple(node_prefix + slot for slot in rules.inventory_ids))
+
+    nodes, devices = spec.node_selector or LabelSelector(), spec.device_selector
+    return replace(
+        spec,
+        node_selector=replace(nodes, match_labels=nodes.match_labels | {RUN_LABEL: run}),
+        device_selector=devices and DeviceSelector(renamed(devices.include), renamed(devices.exclude)),
+    )

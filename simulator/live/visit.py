@@ -1,0 +1,92 @@
+"""`sim run --kubeconfig`: a scenario's fake nodes visit a real cluster, and leave again."""
+
+import asyncio
+import os
+import signal
+from collections.abc import Callable
+from typing import NamedTuple
+
+from gpuplane.kube.credentials import Credentials
+from gpuplane.kube.errors import ApiError
+from gpuplane.tasks import TaskScope
+from simulator.live.guest import Guest, Unwelcome
+from simulator.live.nodes import FakeNodes
+from simulator.live.play import Play, Unsettled
+from simulator.live.share import FAKE_TAINT, Share
+from simulator.report import Report
+from simulator.run import Progress, logged_errors
+
+REMOVAL_ATTEMPTS = 4
+
+
+class Visit(NamedTuple):
+    # None if a signal stopped the run.
+    report: Report | None
+    signal: int
+
+
+async def visit(
+    access: Credentials, share: Share, *, show: Callable[[Progress], None], say: Callable[[str], None]
+) -> Visit:
+    """Raises `Unwelcome` or `ScenarioError`. Whatever happens once it has begun, it cleans up."""
+    async with access.connect() as client:
+        guest = Guest(client, share)
+        try:
+            await guest.look_around()
+        except ApiError as error:
+            raise Unwelcome(str(error)) from None
+        nodes = FakeNodes(client, taints=[FAKE_TAINT], only_pods=share.selector)
+        play = Play(client, share.plan, guest, nodes, selector=share.selector, whole_pools=share.whole_pools)
+        playing = asyncio.create_task(_play(play, show))
+        signals: list[int] = []
+
+        def stop(number: int) -> None:
+            signals.append(number)
+            if signals[1:]:
+                say(f"stopped at once; to remove the rest: {guest.removal_command}")
+                os._exit(128 + number)
+            playing.cancel()
+
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:
+                asyncio.get_running_loop().add_signal_handler(number, stop, number)
+        report = None
+        try:
+            report = await playing
+        except asyncio.CancelledError:
+            if not signals:
+                raise
+        finally:
+            say("removing the run's nodes, pools and Pods; interrupt to leave them")
+            if problem := await _leave(guest):
+                say(problem)
+        if report and problem:
+            report.ok, report.violations = False, [*report.violations, problem]
+        return Visit(report, signals[0] if signals else 0)
+
+
+async def _play(play: Play, show: Callable[[Progress], None]) -> Report:
+    failures: dict[str, None] = {}
+    found: list[str] = []
+    with logged_errors(failures):
+        try:
+            async with TaskScope() as scope:
+                await play.set_up(scope, show)
+                await play.run_pods()
+        except Unsettled as error:
+            found = error.violations
+        except ApiError as error:
+            found = [f"the run stopped while {play.phase}: {error}"]
+    return await play.report([*failures, *found])
+
+
+async def _leave(guest: Guest) -> str | None:
+    for attempt in range(REMOVAL_ATTEMPTS):
+        await asyncio.sleep(attempt**2)
+        try:
+            await guest.leave()
+        except ApiError as error:
+            failure = error
+        else:
+            return None
+    return f"not all of the run could be removed ({failure}); to remove the rest: {guest.removal_command}"
