@@ -20,6 +20,11 @@ WATCH_SECONDS = 5.0
 PATIENCE_SECONDS = 15.0
 # How long a kubelet that has just started may take to learn of its Pods.
 WARM_UP_SECONDS = 30.0
+# It then admits them again one by one, and is done when its list has stood still for this long.
+SETTLE_SECONDS = 1.0
+# As it does so, it fails a Pod whose finished init container had a device of a plugin that is not back
+# yet. That leaves a few tenths of a second from when its socket appears.
+KNOCK_SECONDS = 0.05
 
 
 class GrpcKubeletLink:
@@ -43,11 +48,17 @@ class GrpcKubeletLink:
     async def held_devices(self) -> list[HeldDevices]:
         answer = await calls.list_pods(self._directory)
         started = self._directory.pod_resources.stat().st_mtime
+        if self._listed_pods_since not in (None, started) and time.time() - started < WARM_UP_SECONDS:
+            # It answers before it knows all of its Pods, and their GPUs would seem free.
+            listed = 0
+            while len(answer.pod_resources) > listed:
+                listed = len(answer.pod_resources)
+                await asyncio.sleep(SETTLE_SECONDS)
+                answer = await calls.list_pods(self._directory)
+            if not answer.pod_resources:
+                raise ConnectionError("it has restarted, and lists no Pod yet")
         if answer.pod_resources:
             self._listed_pods_since = started
-        elif self._listed_pods_since not in (None, started) and time.time() - started < WARM_UP_SECONDS:
-            # It answers before the API server has told it of its Pods, and their GPUs would seem free.
-            raise ConnectionError("it has restarted, and lists no Pod yet")
         return calls.held_in(answer)
 
     async def _keep_registered(self, plugin: DevicePlugin) -> None:
@@ -57,17 +68,20 @@ class GrpcKubeletLink:
             try:
                 await self._serve_one_kubelet(plugin)
             except OSError as error:
-                failures += 1
+                absent = isinstance(error, FileNotFoundError | ConnectionRefusedError)
+                failures = 1 if absent else failures + 1
+                pause = backoff(failures, first=KNOCK_SECONDS, most=2)
                 if str(error) != logged:
                     logged = str(error)
                     log.warning("cannot register %s, and will keep trying: %s", plugin.resource_name, error)
                 if loop.time() >= patient_until:
                     plugin.set_trouble(str(error))
             else:
-                failures, patient_until, logged = 1, loop.time() + PATIENCE_SECONDS, ""
-            # The first pause matters too: the kubelet tidies up after a stream by the resource's name, and
-            # would take a new registration down with the old.
-            await asyncio.sleep(backoff(failures, first=0.25, most=1))
+                failures, patient_until, logged = 0, loop.time() + PATIENCE_SECONDS, ""
+                # The kubelet tidies up after a stream by the resource's name, and would take a registration
+                # that came too soon down with the old one.
+                pause = 0.25
+            await asyncio.sleep(pause)
 
     async def _serve_one_kubelet(self, plugin: DevicePlugin) -> None:
         directory = self._directory

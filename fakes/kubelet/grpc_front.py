@@ -77,6 +77,7 @@ class GrpcFront:
 
     async def start(self, *, delete_sockets: bool = True) -> None:
         """Like the real kubelet, it first deletes every socket in the plugin directory."""
+        self._devices.start_over()
         directory = self.directory
         if delete_sockets:
             for path in filter(Path.is_socket, list(directory.plugins.glob("*"))):

@@ -244,3 +244,17 @@ async def test_a_restarted_kubelet_that_lists_no_pod_yet_frees_no_gpu(node, monk
         await node.link.held_devices()
     monkeypatch.setattr(link, "WARM_UP_SECONDS", 0)
     assert await node.link.held_devices() == []
+
+
+async def test_a_restarted_kubelet_is_asked_until_its_list_has_stopped_growing(node, monkeypatch):
+    pods = [HeldDevices("team-a", f"job-{n}", RESOURCE, (f"GPU-{n}_0",)) for n in range(3)]
+    lengths = [3, 1, 2, 3, 3]
+
+    async def admitted_so_far():
+        return pods[: lengths.pop(0)]
+
+    monkeypatch.setattr(link, "SETTLE_SECONDS", 0)
+    node.devices.held_devices = admitted_so_far
+    assert await node.link.held_devices() == pods
+    await node.front.restart()
+    assert (await node.link.held_devices(), lengths) == (pods, [])
