@@ -1,12 +1,14 @@
 """`gpuplane agent`."""
 
+import os
 import re
-from functools import partial
+import sys
 from typing import Annotated
 
 import typer
 
 from agent import options
+from agent.settings import Settings
 from gpuplane.api.names import MAX_OBJECT_NAME
 from gpuplane.api.selectors import DNS_LABEL
 from gpuplane.process.options import (
@@ -50,19 +52,18 @@ def agent(
     log_format: LogFormatOption = LogFormat.JSON,
 ) -> None:
     """Run a node's agent: report its GPUs, and offer them to the kubelet as their pools say."""
-    directory = options.kubelet_directory(kubelet_dir)
-    backend = options.hardware_backend(
-        hardware, node=node_name, host_root=host_root, driver_roots=driver_roots
-    )
-    options.quiet_grpc()
-
-    from agent.process import serve_node
-    from gpuplane.process.run import run_process
-
-    run_process(
-        partial(serve_node, node=node_name, hardware=backend.hardware, directory=directory),
+    site = options.site(node_name, host_root, driver_roots)
+    options.hardware_backend(hardware, site)
+    settings = Settings(
+        site=site,
+        hardware=hardware,
+        kubelet_dir=options.kubelet_directory(kubelet_dir).root,
         kubeconfig=kubeconfig,
         metrics_address=metrics_address,
         log_level=log_level,
         log_format=log_format,
     )
+    options.quiet_grpc()
+    # To parse flags, typer has loaded pydantic, which would take a sixth of the agent's memory on every node
+    # for good. So the process starts afresh, under the same id. -P keeps the working directory off its path.
+    os.execv(sys.executable, [sys.executable, "-P", "-m", "agent", settings.encode()])

@@ -2,15 +2,13 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
+from agent.hardware.backends import HardwareBackend, Site, open_backend
 from agent.kubelet.directory import KubeletDirectory
 from gpuplane.process.options import option
-
-if TYPE_CHECKING:
-    from agent.hardware.backends import HardwareBackend
 
 KUBELET_DIR = Path("/var/lib/kubelet")
 HOST_ROOT = Path("/")
@@ -45,17 +43,16 @@ def kubelet_directory(path: Path) -> KubeletDirectory:
         raise typer.BadParameter(str(error), param_hint="'--kubelet-dir'") from None
 
 
-def hardware_backend(
-    spec: str, *, node: str, host_root: Path, driver_roots: list[str] | None
-) -> "HardwareBackend":
-    from agent.hardware.backends import Site, open_backend
-
+def site(node: str, host_root: Path, driver_roots: list[str] | None) -> Site:
     for root in driver_roots or ():
         if not root.startswith("/"):
             raise typer.BadParameter(f"{root!r} is not an absolute path", param_hint="'--driver-root'")
-    roots = tuple(map(Path, driver_roots or DRIVER_ROOTS))
+    return Site(node, host_root.absolute(), tuple(map(Path, driver_roots or DRIVER_ROOTS)))
+
+
+def hardware_backend(spec: str, site: Site) -> HardwareBackend:
     try:
-        return open_backend(spec, Site(node, host_root.absolute(), roots))
+        return open_backend(spec, site)
     except ValueError as error:
         raise typer.BadParameter(str(error), param_hint="'--hardware'") from None
 

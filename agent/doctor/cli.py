@@ -45,9 +45,7 @@ def doctor(
 ) -> None:
     """On a GPU node or in the agent's Pod: tell what is missing, and exit 1 if anything is. Read-only."""
     directory = options.kubelet_directory(kubelet_dir)
-    backend = options.hardware_backend(
-        hardware, node=platform.node(), host_root=host_root, driver_roots=driver_roots
-    )
+    backend = options.hardware_backend(hardware, options.site(platform.node(), host_root, driver_roots))
     options.quiet_grpc()
 
     from agent.doctor.checks import Result, examine

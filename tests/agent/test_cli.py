@@ -1,23 +1,28 @@
-"""Bad input to `gpuplane agent` and `gpuplane doctor`."""
+"""The flags of `gpuplane agent` and `gpuplane doctor`."""
 
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
 
 from agent import cli as agent
 from agent.doctor import cli as doctor
+from agent.settings import Settings
+from gpuplane.process.options import Address
 
 
 def refusal(app, arguments, **variables):
-    result = CliRunner().invoke(app, arguments, env={"KUBERNETES_SERVICE_HOST": None, **variables})
+    result = CliRunner().invoke(app, arguments, env=variables)
     assert (result.exit_code, result.stdout) == (2, "")
     return " ".join(result.stderr.replace("│", " ").split())
 
 
 @pytest.fixture(autouse=True)
-def grpc_verbosity_is_put_back(monkeypatch):
+def nothing_starts(monkeypatch):
+    monkeypatch.setattr(os, "execv", lambda _, command: print(command[-1]))
     monkeypatch.setenv("GRPC_VERBOSITY", "NONE")
 
 
@@ -47,8 +52,37 @@ def test_the_agent_needs_a_nodes_name(name):
     assert "is not a Node's name" in refusal(agent.app, ["--node-name", name])
 
 
-def test_driver_roots_in_a_variable_are_separated_by_spaces():
-    assert "'opt' is not" in refusal(agent.app, ["--node-name", "n1"], GPUPLANE_DRIVER_ROOT="/a opt /b")
+def test_flags_win_over_variables_and_both_reach_the_agent():
+    flags = ["--node-name", "n1", "--kubelet-dir", "/caf\udce9", "--metrics-address", "[::1]:80"]
+    variables = {
+        "GPUPLANE_NODE_NAME": "other",
+        "GPUPLANE_DRIVER_ROOT": "/a /b",
+        "GPUPLANE_LOG_FORMAT": "text",
+    }
+    settings = Settings.decode(CliRunner().invoke(agent.app, flags, env=variables).stdout)
+    assert settings.site == ("n1", Path("/"), (Path("/a"), Path("/b")))
+    assert (settings.kubelet_dir, settings.metrics_address) == (Path("/caf\udce9"), Address("::1", 80))
+    assert (settings.hardware, settings.log_format) == ("nvml", "text")
+
+
+def test_bad_credentials_end_it_with_one_line(kubelet_dir):
+    absent = kubelet_dir / "absent"
+    flags = (
+        "--node-name",
+        "n1",
+        "--hardware",
+        "fake:T4:1",
+        "--kubelet-dir",
+        kubelet_dir,
+        "--kubeconfig",
+        absent,
+    )
+    command = [Path(sys.executable).with_name("gpuplane"), "agent", *flags]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stderr) == (
+        2,
+        f"error: the kubeconfig {absent}: No such file or directory\n",
+    )
 
 
 def test_help_and_a_simulation_load_no_grpc():

@@ -274,4 +274,6 @@ async def test_an_agent_that_serves_eight_gpus_stays_under_80_mib(node):
     await node.assign(*range(8))
     await eventually(lambda: len(node.units()) == 16)
     await node.get("/metrics")
-    assert psutil.Process(node.agent.process.pid).memory_info().rss < 80 << 20
+    agent = psutil.Process(node.agent.process.pid)
+    assert agent.memory_info().rss < 80 << 20
+    assert [m.path for m in agent.memory_maps() if "pydantic" in m.path] == []
