@@ -47,6 +47,8 @@ class DeviceManager:
         self.devices: dict[str, dict[str, bool]] = {}
         # By Pod UID. It outlives a restart, as the real checkpoint file does.
         self.bookings: dict[str, Booking] = {}
+        # By Pod UID: what a restart calls, for the Pods that it may fail.
+        self.readmissions: dict[str, Callable[[], None]] = {}
         self.registrations = 0
         self.answering = True
         self._scope = scope
@@ -80,7 +82,19 @@ class DeviceManager:
     def restart(self) -> None:
         for plugin, _ in list(self._endpoints.values()):
             self._connect(plugin, delay=REREGISTER_SECONDS)
-            self._lose(plugin.resource_name)
+        self.start_over()
+
+    def start_over(self) -> None:
+        """A kubelet that starts knows its resources by name alone, and admits its Pods again."""
+        if self.devices:
+            self.devices.update({resource: {} for resource in self.devices})
+            self._on_change()
+        for readmit in list(self.readmissions.values()):
+            readmit()
+
+    def manages(self, resource: str) -> bool:
+        """The real one admits a Pod that asks for any other resource, and gives it nothing."""
+        return resource in self.devices
 
     def allocate(self, booking: Booking, resource: str, count: int, *, init: bool) -> Grant:
         """Raises `AllocationRefused`, on which the real kubelet fails the Pod."""

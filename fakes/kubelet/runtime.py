@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
-from agent.engines.plugin import VISIBLE_DEVICES
+from agent.engines.plugin import VISIBLE_DEVICES, AllocationRefused
 from fakes.kubelet.devices import Booking, DeviceManager, Grant
 from fakes.nvml.machine import FakeGpu, Machine, Process
 from gpuplane.api.core import Container, Pod
@@ -29,6 +29,8 @@ class RunningPod:
         self._devices = devices
         self._on_start = on_start
         self._grants: list[list[Grant]] = []
+        # How many of the grants belong to containers that are running.
+        self._in_use = 0
 
     @contextmanager
     def admitted(self) -> Iterator[None]:
@@ -53,19 +55,37 @@ class RunningPod:
         for index, grants in enumerate(self._grants):
             if index < len(init_containers) and init_containers[index].restart_policy != "Always":
                 with self._container(grants):
-                    await asyncio.sleep(float(self._pod.metadata.annotations.get(INIT_SECONDS, 0)))
+                    await self._run_for(float(self._pod.metadata.annotations.get(INIT_SECONDS, 0)))
             else:
                 running.enter_context(self._container(grants))
 
     async def finish(self) -> None:
         seconds = self._pod.metadata.annotations.get(RUN_SECONDS)
-        await (forever() if seconds is None else asyncio.sleep(float(seconds)))
+        await self._run_for(None if seconds is None else float(seconds))
+
+    async def _run_for(self, seconds: float | None) -> None:
+        """A restarted kubelet spares only running containers: for the others it needs their plugin at once.
+
+        A real plugin that is back within a moment sometimes wins that race. Here it never does.
+        """
+        if self._in_use == sum(map(len, self._grants)):
+            await (forever() if seconds is None else asyncio.sleep(seconds))
+            return
+        restarted, uid = asyncio.Event(), self._pod.metadata.uid
+        self._devices.readmissions[uid] = restarted.set
+        try:
+            await asyncio.wait_for(restarted.wait(), seconds)
+        except TimeoutError:
+            return
+        finally:
+            del self._devices.readmissions[uid]
+        raise AllocationRefused("the kubelet has restarted, and has no healthy devices yet")
 
     def _allocate(self, booking: Booking, container: Container, *, init: bool) -> list[Grant]:
         return [
             self._devices.allocate(booking, resource, whole_units(quantity), init=init)
             for resource, quantity in (container.resources.limits or {}).items()
-            if "/" in resource and whole_units(quantity)
+            if self._devices.manages(resource) and whole_units(quantity)
         ]
 
     @contextmanager
@@ -82,7 +102,11 @@ class RunningPod:
                     device.processes.append(process)
                     stack.callback(_end, device.processes, process)
             self._on_start()
-            yield
+            self._in_use += len(grants)
+            try:
+                yield
+            finally:
+                self._in_use -= len(grants)
 
 
 def _end(processes: list[Process], process: Process) -> None:
