@@ -1,0 +1,1 @@
+"""A real kubelet and containerd for tests. They need root, and leave the machine as it was."""

@@ -1,0 +1,78 @@
+"""Unpacks packages of Debian 13 into the cache, from the machine's own mirror, and installs nothing."""
+
+import fcntl
+import platform
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from simulator.live.binaries import Unavailable, cache_folder
+
+SUITE = "trixie"
+# Debian 12's holds the keys of Debian 13 too.
+KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
+_MAIN_SUITES = ("bookworm", "trixie", "oldstable", "stable")
+
+
+def unpacked(packages: Sequence[str]) -> Path:
+    """The root of their files. Their dependencies are left out."""
+    root = cache_folder() / "-".join((SUITE, *packages, platform.machine()))
+    root.parent.mkdir(parents=True, exist_ok=True)
+    with (root.parent / f"{SUITE}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not root.exists():
+            with tempfile.TemporaryDirectory(dir=root.parent) as scratch:
+                _download(packages, Path(scratch))
+                for archive in Path(scratch).glob("*.deb"):
+                    _run("dpkg-deb", "--extract", archive, Path(scratch, "root"))
+                Path(scratch, "root").rename(root)
+    return root
+
+
+def _download(packages: Sequence[str], state: Path) -> None:
+    (state / "lists" / "partial").mkdir(parents=True)
+    (state / "sources.list").write_text(f"deb [signed-by={KEYRING}] {_mirror()} {SUITE} main\n")
+    (state / "status").touch()
+    # Read after the machine's settings: its proxy applies, but not its hooks, which write to the system.
+    (state / "apt.conf").write_text(
+        f"""
+        Dir::State "{state}";
+        Dir::State::status "{state}/status";
+        Dir::Cache "{state}";
+        Dir::Etc::SourceList "{state}/sources.list";
+        Dir::Etc::SourceParts "-";
+        Dir::Etc::Preferences "-";
+        Dir::Etc::PreferencesParts "-";
+        Acquire::Languages "none";
+        Acquire::Retries "3";
+        APT::Default-Release "";
+        APT::Update::Error-Mode "any";
+        #clear APT::Update::Pre-Invoke;
+        #clear APT::Update::Post-Invoke;
+        #clear APT::Update::Post-Invoke-Success;
+        """
+    )
+    for action in (["update"], ["download", *packages]):
+        _run("apt-get", "--config-file", state / "apt.conf", *action, cwd=state)
+
+
+def _mirror() -> str:
+    targets = _run("apt-get", "indextargets", "--no-release-info", "--format", "$(RELEASE) $(REPO_URI)")
+    sources = [line.split() for line in targets.splitlines()]
+    # Other vendors' sources are often called "stable" too, so a release's own name comes first.
+    for suite in _MAIN_SUITES:
+        for release, *uri in sources:
+            if release == suite and Path(uri[0]).name.startswith("debian"):
+                return uri[0]
+    raise Unavailable("apt has no source for Debian 12 or 13, from whose mirror containerd would come")
+
+
+def _run(program: str, *arguments: str | Path, cwd: Path | None = None) -> str:
+    if not shutil.which(program):
+        raise Unavailable(f"containerd comes from Debian, and this machine has no {program}")
+    done = subprocess.run([program, *arguments], cwd=cwd, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise Unavailable(f"could not fetch from Debian: {program}: {done.stderr.strip()[-500:]}")
+    return done.stdout
