@@ -24,10 +24,11 @@ metadata:
 rules:
   # RBAC cannot limit `create` to a name.
   - {apiGroups: [""], resources: [secrets], verbs: [create]}
+  # It deletes nothing, but some clusters let only those who may delete an object change its owners.
   - apiGroups: [""]
     resources: [secrets]
     resourceNames: [{{ include "gpuplane.certificateSecret" . }}]
-    verbs: [get, list, watch, patch]
+    verbs: [get, list, watch, patch, delete]
 ---
 {{ include "gpuplane.roleBinding" $this }}
 {{- end }}

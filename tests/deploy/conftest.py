@@ -1,0 +1,16 @@
+import pytest
+
+from simulator.live.binaries import kubernetes_binaries
+from simulator.live.control_plane import WITHOUT_CONTROLLERS, control_plane
+from tests.deploy.chart import Helm, or_skip
+
+
+@pytest.fixture(scope="session")
+def helm(tmp_path_factory):
+    return Helm(or_skip(kubernetes_binaries), tmp_path_factory.mktemp("helm"))
+
+
+@pytest.fixture(scope="module")
+def plane():
+    with control_plane(binaries=or_skip(kubernetes_binaries), flags=WITHOUT_CONTROLLERS) as plane:
+        yield plane

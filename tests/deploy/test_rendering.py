@@ -1,0 +1,166 @@
+"""What `helm template` gives, with no cluster."""
+
+import json
+import re
+import tomllib
+from importlib.metadata import entry_points
+
+import msgspec
+import pytest
+import typer
+import yaml
+
+from gpuplane.admission.manifests import admission_manifests
+from gpuplane.api import crds
+from gpuplane.controllers.settings import ControllerSettings, DeviceApproval
+from simulator.live.binaries import fetch
+from tests.deploy.chart import CHART, EVERYTHING, ROOT, Helm, blocks, or_skip, pod_of
+
+COMPONENTS = ("controller", "webhook", "agent")
+VALUES = yaml.safe_load((CHART / "values.yaml").read_text())
+
+
+@pytest.fixture(scope="module")
+def oldest_helm(tmp_path_factory):
+    return Helm(or_skip(fetch, "helm-3", ["kubernetes-helm==3.16.4"]), tmp_path_factory.mktemp("helm"))
+
+
+def variables(objects, component):
+    [container] = pod_of(objects, component)["spec"]["containers"]
+    return {entry["name"]: entry.get("value", "node-1") for entry in container["env"]}
+
+
+@pytest.mark.parametrize("values", [None, EVERYTHING], ids=["defaults", "everything"])
+def test_helm_3_and_4_lint_it_and_render_the_same_every_time(helm, oldest_helm, values):
+    for each in (helm, oldest_helm):
+        linted = each.run("lint", "--strict", CHART, values=values)
+        assert linted.returncode == 0, linted.stdout
+        assert each.text(values) == each.text(values)
+    assert helm.objects(values) == oldest_helm.objects(values)
+
+
+def test_nothing_is_rendered_that_the_cluster_fills_in(helm):
+    for values in (None, EVERYTHING):
+        assert "caBundle:" not in helm.text(values)
+        assert "Secret" not in {kind for kind, _ in helm.objects(values)}
+
+
+def test_the_packaged_chart_stands_alone(helm, tmp_path):
+    assert not any(path.is_symlink() for path in CHART.rglob("*"))
+    helm.run("package", CHART, "--destination", tmp_path)
+    [archive] = tmp_path.iterdir()
+    assert helm.run("template", archive).stdout == helm.run("template", CHART).stdout != ""
+
+
+def test_the_crds_and_admission_rules_are_those_that_the_simulator_runs(helm):
+    objects = helm.objects()
+    for manifest in [*crds.definitions(), *admission_manifests()]:
+        rendered = objects[manifest["kind"], manifest["metadata"]["name"]]
+        for webhook in rendered.get("webhooks", ()):
+            assert webhook["clientConfig"]["service"].pop("port") == 443
+        assert rendered | {"metadata": manifest["metadata"]} == manifest
+
+
+def test_another_namespace_leaves_no_trace_of_the_default(helm):
+    for values in (None, EVERYTHING):
+        assert "gpuplane-system" not in helm.text(values, namespace="gpus")
+
+
+def test_its_version_and_settings_are_the_programs():
+    chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
+    assert chart["appVersion"] == tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    settings = VALUES["settings"]
+    assert set(settings) == set(ControllerSettings.__struct_encode_fields__)
+    assert set(settings["deviceApproval"]) == set(DeviceApproval.__struct_encode_fields__)
+    settings = settings | {"deviceApproval": settings["deviceApproval"] | {"selector": None}}
+    assert msgspec.convert(settings, ControllerSettings) == ControllerSettings()
+
+
+@pytest.mark.parametrize("component", COMPONENTS)
+def test_each_variable_is_one_that_its_command_reads_and_accepts(helm, component, monkeypatch):
+    command = typer.main.get_command(entry_points(group="gpuplane.commands")[component].load())
+    for values in (None, EVERYTHING):
+        ours = {
+            k: v for k, v in variables(helm.objects(values), component).items() if k.startswith("GPUPLANE_")
+        }
+        assert set(ours) <= {parameter.envvar for parameter in command.params}
+        for name, value in ours.items():
+            monkeypatch.setenv(name, value)
+        # Only a Pod has the chart's /host.
+        monkeypatch.setenv("GPUPLANE_HOST_ROOT", "/")
+        parsed = command.make_context(component, []).params
+    if component == "controller":
+        wanted = EVERYTHING["settings"]
+        assert [parsed[name] for name in ("qps", "burst")] == [wanted["qps"], wanted["burst"]]
+        assert list(parsed["approval_namespace"]) == wanted["deviceApproval"]["namespaces"]
+        assert json.loads(parsed["approval_selector"]) == wanted["deviceApproval"]["selector"]
+
+
+def test_the_agent_asks_nvidias_runtime_for_gpus_only_under_a_runtime_class(helm):
+    plain, classed = helm.objects(), helm.objects(EVERYTHING)
+    assert "runtimeClassName" not in pod_of(plain, "agent")["spec"]
+    assert variables(plain, "agent")["NVIDIA_VISIBLE_DEVICES"] == "void"
+    assert pod_of(classed, "agent")["spec"]["runtimeClassName"] == "nvidia"
+    assert variables(classed, "agent")["NVIDIA_MIG_CONFIG_DEVICES"] == "all"
+
+
+def test_our_own_taint_keeps_none_of_our_pods_out(helm):
+    objects = helm.objects({"settings": {"taintKey": "example.com/pooled"}})
+    for component in COMPONENTS:
+        tolerations = pod_of(objects, component)["spec"]["tolerations"]
+        assert any(each.get("key") in (None, "example.com/pooled") for each in tolerations)
+
+
+def test_with_cert_manager_the_webhook_may_write_nothing(helm):
+    objects = helm.objects(EVERYTHING, namespace="gpus")
+    assert ("Role", "gpuplane-webhook") not in objects
+    rules = objects["ClusterRole", "gpuplane-webhook"]["rules"]
+    assert {verb for rule in rules for verb in rule["verbs"]} == {"get", "list", "watch"}
+    assert "GPUPLANE_CERTIFICATE_SECRET" not in variables(objects, "webhook")
+    [volume] = pod_of(objects, "webhook")["spec"]["volumes"]
+    assert volume["secret"]["secretName"] == objects["Certificate", "gpuplane-webhook"]["spec"]["secretName"]
+    for kind in ("Mutating", "Validating"):
+        annotations = objects[f"{kind}WebhookConfiguration", "gpuplane"]["metadata"]["annotations"]
+        assert annotations == {"cert-manager.io/inject-ca-from": "gpus/gpuplane-webhook"}
+
+
+@pytest.mark.parametrize(
+    ("flag", "named"),
+    [
+        ("--set=imgae.tag=a", "imgae"),
+        ("--set=agent.kubeletdir=/x", "kubeletdir"),
+        ("--set=agent.kubeletDir=relative", "kubeletDir"),
+        ("--set=agent.hardware=fake", "hardware"),
+        ("--set=agent.maxUnavailable=0", "maxUnavailable"),
+        ("--set=image.repository=a/b:tag", "repository"),
+        ("--set=controller.replicas=-1", "replicas"),
+        ("--set=controller.resources.limits.memory=1GB", "memory"),
+        ("--set=webhook.port=443", "port"),
+        ("--set=webhook.port=8080", "must differ"),
+        ("--set=webhook.certManager.issuerRef.kind=Issuer", "name"),
+        ("--set=settings.qps=0", "qps"),
+        ("--set=settings.taintKey=a b", "taintKey"),
+        ("--set=settings.deviceApproval.mode=manual", "mode"),
+        ("--set=settings.deviceApproval.mode=Selector", "go together"),
+        ("--set=settings.deviceApproval.selector.matchLabels.a=b", "go together"),
+        ("--set=settings.deviceApproval.selector.rack=a", "rack"),
+        (
+            '--set-json=settings.deviceApproval.selector.matchExpressions=[{"key":"a","operator":"In"}]',
+            "values",
+        ),
+        ("--kube-version=1.30.9", "1.31"),
+    ],
+)
+def test_a_bad_value_is_refused_by_name(helm, oldest_helm, flag, named):
+    for each in (helm, oldest_helm):
+        done = each.run("template", CHART, flag)
+        assert done.returncode != 0 and named in done.stderr
+
+
+def test_the_docs_values_render_and_every_value_is_documented(helm):
+    for page in ("monitoring.md", "migration.md"):
+        [example] = blocks(page, "yaml")
+        assert helm.text(yaml.safe_load(example)) != helm.text()
+    words = set(re.findall(r"\w+", (ROOT / "docs/chart.md").read_text()))
+    own = {section: keys for section, keys in VALUES.items() if section not in ("settings", "monitoring")}
+    assert {key for keys in own.values() for key in keys} <= words
