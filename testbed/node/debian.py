@@ -7,6 +7,7 @@ import subprocess
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from simulator.live.binaries import Unavailable, cache_folder
 
@@ -59,14 +60,14 @@ def _download(packages: Sequence[str], state: Path) -> None:
 
 
 def _mirror() -> str:
-    targets = _run("apt-get", "indextargets", "--no-release-info", "--format", "$(RELEASE) $(REPO_URI)")
-    sources = [line.split() for line in targets.splitlines()]
-    # Other vendors' sources are often called "stable" too, so a release's own name comes first.
-    for suite in _MAIN_SUITES:
-        for release, *uri in sources:
-            if release == suite and Path(uri[0]).name.startswith("debian"):
-                return uri[0]
-    raise Unavailable("apt has no source for Debian 12 or 13, from whose mirror containerd would come")
+    form = "$(RELEASE) $(COMPONENT) $(REPO_URI)"
+    targets = _run("apt-get", "indextargets", "--no-release-info", "--format", form)
+    sources = [line.split(maxsplit=2) for line in targets.splitlines()]
+    found = [source[2] for suite in _MAIN_SUITES for source in sources if source[:2] == [suite, "main"]]
+    if not found:
+        raise Unavailable("apt has no source for Debian 12 or 13, from whose mirror containerd would come")
+    # Other vendors name their suites after Debian's too, but seldom use a mirror's usual path.
+    return min(found, key=lambda uri: urlsplit(uri).path != "/debian/")
 
 
 def _run(program: str, *arguments: str | Path, cwd: Path | None = None) -> str:
