@@ -1,13 +1,14 @@
 # Each target does its own set-up, in .venv. PYTHON must be 3.11 or later.
 PYTHON ?= python3
 SCENARIO ?= demo
+GPUS ?= 100000
 BIN := .venv/bin
 READY := .venv/ready
 
 # Passed through the environment, so that a path with spaces or quotes stays one word.
 export SCENARIO
 
-.PHONY: sim test lint bench generate pin clean
+.PHONY: sim test lint bench bench-cluster generate pin clean
 
 sim: $(READY)
 	@$(BIN)/gpuplane sim run "$$SCENARIO"
@@ -24,8 +25,12 @@ lint: .venv/ready-dev
 bench: .venv/ready-dev
 	$(BIN)/python -m benchmarks.scale
 
-generate: $(READY)
+bench-cluster: .venv/ready-dev
+	$(BIN)/python -m benchmarks.cluster --gpus "$(GPUS)"
+
+generate: .venv/ready-dev
 	$(BIN)/python -m gpuplane.api.crds crds
+	$(BIN)/python -m agent.kubelet.wire
 
 # Rewrites constraints.txt with the newest versions that pyproject.toml allows.
 pin:

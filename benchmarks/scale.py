@@ -7,16 +7,13 @@ import time
 from typing import NamedTuple
 
 import msgspec
-from rich import box
-from rich.console import Console
-from rich.table import Table
 
 from benchmarks import write_cost
+from benchmarks.figure import GIB, Figure, conclude
 from simulator.report import Report
 
 # About what scale-100k writes in all: controllers, agents, kubelets, scheduler, administrator and tenants.
 FULL_SIZE_WRITES = 650_000
-GIB = 1 << 30
 
 
 class Run(NamedTuple):
@@ -24,24 +21,6 @@ class Run(NamedTuple):
     # Of the whole process, from its start to its exit.
     seconds: float
     peak_bytes: int
-
-
-class Figure(NamedTuple):
-    title: str
-    value: float
-    at_least: float | None = None
-    at_most: float | None = None
-
-    @property
-    def met(self) -> bool:
-        too_low = self.at_least is not None and self.value < self.at_least
-        return not too_low and (self.at_most is None or self.value <= self.at_most)
-
-    @property
-    def target(self) -> str:
-        if self.at_least is not None:
-            return f"at least {self.at_least:g}"
-        return "" if self.at_most is None else f"at most {self.at_most:g}"
 
 
 def simulate(scenario: str) -> Run:
@@ -96,15 +75,5 @@ def figures() -> list[Figure]:
     ]
 
 
-def main() -> None:
-    measured = figures()
-    table = Table("Figure", "Measured", "Target", "", box=box.SIMPLE_HEAD)
-    for figure in measured:
-        verdict = figure.target and ("met" if figure.met else "MISSED")
-        table.add_row(figure.title, f"{round(figure.value, 2):,g}", figure.target, verdict)
-    Console(width=110).print(table)
-    sys.exit(0 if all(figure.met for figure in measured) else 1)
-
-
 if __name__ == "__main__":
-    main()
+    conclude(figures())

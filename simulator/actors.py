@@ -111,18 +111,22 @@ class Actors:
             self.denied_assignments[_denial(error, f"GPUDevice {name} cannot be assigned: ")] += 1
 
     def _pod_manifest(self, pod: PlannedPod) -> dict[str, Any]:
-        container = {
-            "name": "main",
-            "image": "job",
-            "resources": {"limits": {pod.pool.claim.resource_name: str(pod.units)}},
-        }
-        annotations = {} if pod.duration is None else {RUN_SECONDS: str(pod.duration)}
-        return POD.manifest(
-            pod.name,
-            namespace=pod.namespace,
-            metadata={"annotations": annotations},
-            spec={"restartPolicy": "Never", "containers": [container]},
-        )
+        return pod_manifest(pod)
+
+
+def pod_manifest(pod: PlannedPod) -> dict[str, Any]:
+    container = {
+        "name": "main",
+        "image": "job",
+        "resources": {"limits": {pod.pool.claim.resource_name: str(pod.units)}},
+    }
+    annotations = {} if pod.duration is None else {RUN_SECONDS: str(pod.duration)}
+    return POD.manifest(
+        pod.name,
+        namespace=pod.namespace,
+        metadata={"annotations": annotations},
+        spec={"restartPolicy": "Never", "containers": [container]},
+    )
 
 
 def _denial(error: ApiError, subject: str) -> str:

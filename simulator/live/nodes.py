@@ -26,14 +26,12 @@ class FakeNodes:
         agent_transport: AgentTransport | None = None,
         taints: Sequence[Taint] = (),
         only_pods: str = "",
-        heartbeats: bool = True,
     ) -> None:
         """With no `agent_transport`, the agents share `client`."""
         self._client = client
         self._agent_transport = agent_transport
         self._taints = taints
         self._only_pods = only_pods
-        self._heartbeats = heartbeats
         self._rng = random.Random()
 
     async def start(self, node: PlannedNode, scope: TaskScope) -> Kubelet:
@@ -48,8 +46,7 @@ class FakeNodes:
             only_pods=self._only_pods,
         )
         await kubelet.register()
-        if self._heartbeats:
-            scope.spawn(keep_alive(self._client, node.name))
+        scope.spawn(keep_alive(self._client, node.name))
         scope.spawn(self._run_agent(kubelet))
         return kubelet
 

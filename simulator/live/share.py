@@ -76,7 +76,10 @@ def share_of(plan: Plan, shard: Shard) -> Share:
         if weights[pool.ref][shard.number]
     ]
     pods = [
-        pod._replace(namespace=own_namespace) if pod.namespace == SHARED_NAMESPACE else pod
+        pod._replace(
+            name=prefix + pod.name,
+            namespace=own_namespace if pod.namespace == SHARED_NAMESPACE else pod.namespace,
+        )
         for pod, taker in _deal(plan, weights)
         if taker == shard.number
     ]

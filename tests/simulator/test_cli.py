@@ -63,7 +63,7 @@ def test_a_violation_exits_1(write):
         (["dmeo"], "the nearest is 'demo'"),
         (["--json", "absent/out.json"], "cannot be written"),
         (["--json", "-"], "use -o json"),
-        (["good.yaml", "--json", "./good.yaml"], "the scenario reads this file"),
+        (["good.yaml", "--json", "./good.yaml"], "the run reads this file"),
     ],
 )
 def test_bad_input_exits_2_with_no_traceback(write, tmp_path, arguments, expected):
