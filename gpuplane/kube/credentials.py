@@ -46,8 +46,11 @@ class Credentials(NamedTuple):
 def from_kubeconfig(*files: Path, context: str | None = None) -> Credentials:
     """Like the other functions here, it raises `CredentialsError`."""
     cluster, user = read_kubeconfig(files, context)
-    headers, certificate = user.authenticate(cluster)
-    tls = tls_context(cluster.authority(), certificate, verify=not cluster.insecure_skip_tls_verify)
+    try:
+        headers, certificate = user.authenticate(cluster)
+        tls = tls_context(cluster.authority(), certificate, verify=not cluster.insecure_skip_tls_verify)
+    except CredentialsError as error:
+        raise CredentialsError(f"{', '.join(map(str, files))}: {error}") from None
     return Credentials(cluster.server, tls, headers, cluster.tls_server_name, cluster.proxy_url)
 
 

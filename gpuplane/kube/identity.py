@@ -38,7 +38,7 @@ class TokenFile:
         try:
             self._stamp = self._current_stamp()
             self._headers = self._read()
-        except (OSError, CredentialsError) as error:
+        except (OSError, ValueError, CredentialsError) as error:
             raise CredentialsError(f"the token file {path}: {getattr(error, 'strerror', error)}") from None
 
     def headers(self) -> dict[str, str]:
@@ -92,7 +92,13 @@ class ExecPlugin:
             expiry = status.get("expirationTimestamp")
             self._expires = datetime.fromisoformat(expiry).timestamp() if expiry else float("inf")
         except Exception as error:  # Its output is anyone's, and the library checks little of it.
-            raise CredentialsError(f"the credential plugin {self._command} failed: {error!r}") from None
+            raise CredentialsError(
+                f"the credential plugin {self._command} failed: {_described(error)}"
+            ) from None
+
+
+def _described(error: Exception) -> str:
+    return f"its answer has no {error}" if isinstance(error, KeyError) else str(error)
 
 
 def tls_context(

@@ -1,5 +1,6 @@
 """Reads kubeconfig files, down to the cluster and the user of one context."""
 
+from base64 import b64decode
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -24,35 +25,54 @@ class _Entry(msgspec.Struct, rename="kebab", omit_defaults=True, dict=True):
     def _path(self, name: str) -> Path:
         return self._file.absolute().parent / name
 
-    def _content(self, data: bytes, name: str) -> bytes:
+    def _content(self, key: str, data: str, name: str) -> bytes:
+        """What the entry gives as `key`-data, or else names as `key`."""
+        if data in ("DATA+OMITTED", "REDACTED"):
+            raise CredentialsError(f"{key}-data was left out; export the file with kubectl config view --raw")
+        if data or not name:
+            try:
+                return b64decode("".join(data.split()), validate=True)
+            except ValueError:
+                raise CredentialsError(f"{key}-data is not base64") from None
         try:
-            return data or (self._path(name).read_bytes() if name else b"")
+            content = self._path(name).read_bytes()
         except (OSError, ValueError) as error:
             raise CredentialsError(
-                f"{self._file} names {name}: {getattr(error, 'strerror', error)}"
+                f"the {key} {self._path(name)}: {getattr(error, 'strerror', error)}"
             ) from None
+        # It would read as no authority, and so as trust in all of the system's.
+        if not content:
+            raise CredentialsError(f"the {key} {self._path(name)} is empty")
+        return content
 
 
 class Cluster(_Entry):
     server: str = ""
     certificate_authority: str = ""
-    certificate_authority_data: bytes = b""
+    certificate_authority_data: str = ""
     insecure_skip_tls_verify: bool = False
     tls_server_name: str = ""
     proxy_url: str = ""
     extensions: Any = None
 
     def authority(self) -> bytes:
-        return self._content(self.certificate_authority_data, self.certificate_authority)
+        pem = self._content(
+            "certificate-authority", self.certificate_authority_data, self.certificate_authority
+        )
+        if pem and self.insecure_skip_tls_verify:
+            raise CredentialsError(
+                "insecure-skip-tls-verify contradicts the certificate authority; remove one"
+            )
+        return pem
 
 
 class User(_Entry):
     token: str = ""
     token_file: str = msgspec.field(default="", name="tokenFile")
     client_certificate: str = ""
-    client_certificate_data: bytes = b""
+    client_certificate_data: str = ""
     client_key: str = ""
-    client_key_data: bytes = b""
+    client_key_data: str = ""
     exec: dict[str, Any] | None = None
     impersonate: str = msgspec.field(default="", name="as")
     # Read only to be refused: passing over them would act as someone else than the file says.
@@ -64,14 +84,20 @@ class User(_Entry):
     def authenticate(self, cluster: Cluster) -> tuple[Headers, ClientCertificate | None]:
         if self.as_groups or self.as_user_extra or self.auth_provider or self.username:
             raise CredentialsError(
-                f"{self._file}: as-groups, as-user-extra, auth-provider and username are not supported; "
+                "as-groups, as-user-extra, auth-provider and username are not supported; "
                 "use a token, a client certificate or an exec plugin"
             )
+        if not self.impersonate.isprintable():
+            raise CredentialsError("the name after `as` must be one line")
         certificate = None
-        if pem := self._content(self.client_certificate_data, self.client_certificate):
-            certificate = ClientCertificate(pem, self._content(self.client_key_data, self.client_key))
+        if pem := self._content("client-certificate", self.client_certificate_data, self.client_certificate):
+            certificate = ClientCertificate(
+                pem, self._content("client-key", self.client_key_data, self.client_key)
+            )
         token: Headers = dict
-        if self.token_file:
+        if urlsplit(cluster.server).scheme == "http":
+            pass  # As with kubectl, no token travels in the clear.
+        elif self.token_file:
             token = TokenFile(self._path(self.token_file)).headers
         elif self.token:
             token = bearer(self.token.strip()).copy
@@ -117,6 +143,8 @@ def read_kubeconfig(files: Sequence[Path], context: str | None) -> tuple[Cluster
         raise CredentialsError(f"{source} has no current-context; set one with kubectl config use-context")
     chosen = pick("context", context, {e.name: e.context for c in configs for e in c.contexts or ()})
     cluster = pick("cluster", chosen.cluster, {e.name: e.cluster for c in configs for e in c.clusters or ()})
+    if "@" in cluster.server:
+        raise CredentialsError(f"{source}: the server's URL must not hold a user name or a password")
     if not _is_http(cluster.server):
         raise CredentialsError(f"{source}: the server {cluster.server!r} is not an http(s) URL")
     if cluster.proxy_url and not _is_http(cluster.proxy_url):
@@ -129,9 +157,19 @@ def read_kubeconfig(files: Sequence[Path], context: str | None) -> tuple[Cluster
 def _is_http(url: str) -> bool:
     try:
         parts = urlsplit(url)
-        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+        usable = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
     except ValueError:
         return False
+    return usable and url.isprintable() and " " not in url
+
+
+def _without_nulls(value: Any, depth: int = 4) -> Any:
+    """A key with no value is an absent key, down to the fields of a cluster or a user."""
+    if depth and isinstance(value, dict):
+        return {key: _without_nulls(inner, depth - 1) for key, inner in value.items() if inner is not None}
+    if depth and isinstance(value, list):
+        return [_without_nulls(inner, depth - 1) for inner in value]
+    return value
 
 
 def _parse(file: Path) -> _Config:
@@ -142,7 +180,12 @@ def _parse(file: Path) -> _Config:
             content = stream.read(MAX_BYTES + 1)
         if len(content) > MAX_BYTES:
             raise CredentialsError(f"{file} is larger than {MAX_BYTES >> 20} MiB, and so no kubeconfig")
-        config = msgspec.convert(yaml.safe_load(content) or {}, _Config)
+        first, *more = [document for document in yaml.safe_load_all(content) if document is not None] or [{}]
+        if more:
+            raise CredentialsError(
+                f"{file} holds more than one YAML document; list several files in $KUBECONFIG"
+            )
+        config = msgspec.convert(_without_nulls(first), _Config)
     except OSError as error:
         raise CredentialsError(f"the kubeconfig {file}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
