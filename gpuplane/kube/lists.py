@@ -31,7 +31,7 @@ _FIRST_ITEM = re.compile(rb'"items":\[(\{[^{}]{0,200}"metadata":\{)')
 def decode_page(body: bytes | bytearray) -> Page:
     try:
         return _decode_page(body)
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, UnicodeError) as error:
         raise Unreachable(f"the answer is not a whole list: {error}") from None
 
 
