@@ -36,19 +36,22 @@ class LeaderElector:
         self._deadline = lease_seconds * 2 / 3
         self._seen: Lease | None = None
         self._seen_at = 0.0
+        # Whether a claim of ours may have landed, with or without an answer.
+        self._claimed = False
         # Why this replica could not lead if it had to, or None.
         self.trouble: str | None = "the Lease has not been read yet"
 
     async def run(self, work: Callable[[], Work]) -> None:
         """Wait for the Lease, then hold it while `work` runs. Raises `LeadershipLost` if it slips away."""
-        acquired_at = await self._acquire()
-        log.info("%s leads", self._identity)
         try:
+            acquired_at = await self._acquire()
+            log.info("%s leads", self._identity)
             async with TaskScope() as scope:
                 scope.spawn(self._keep(acquired_at))
                 await work()
         finally:
-            await self._release()
+            if self._claimed:
+                await self._release()
 
     async def _acquire(self) -> float:
         loop = asyncio.get_running_loop()
@@ -63,10 +66,13 @@ class LeaderElector:
             except (Conflict, AlreadyExists):
                 log.debug("another replica was quicker")
             except (ApiError, TimeoutError) as error:
-                self.trouble = f"the Lease {self._namespace}/{self._name}: {str(error) or 'no answer'}"
-                log.warning("%s", self.trouble)
+                self._note(error)
             # Twice as often as the leader renews: a takeover is late by up to two of these.
             await asyncio.sleep(self._retry / 2)
+
+    def _note(self, error: Exception) -> None:
+        self.trouble = f"the Lease {self._namespace}/{self._name}: {str(error) or 'no answer'}"
+        log.warning("%s", self.trouble)
 
     async def _try_acquire(self) -> bool:
         client = self._client
@@ -89,6 +95,7 @@ class LeaderElector:
         return True
 
     def _claim(self, transitions: int) -> dict[str, object]:
+        self._claimed = True
         now = self._client.clock.micro_timestamp()
         return {
             "holderIdentity": self._identity,
@@ -109,22 +116,23 @@ class LeaderElector:
                     try:
                         await self._write({"renewTime": self._client.clock.micro_timestamp()})
                         deadline.reschedule(started + self._deadline)
+                        self.trouble = None
                     except ApiError as error:
-                        log.warning("renewing the Lease: %s", error)
+                        self._note(error)
         except TimeoutError:
             raise LeadershipLost(f"the Lease could not be renewed for {self._deadline:g} s") from None
 
     async def _write(self, spec: dict[str, object]) -> None:
         """Change the Lease if it is still ours."""
-        assert self._seen is not None
-        try:
-            self._seen = await self._client.patch_unchanged(LEASE, self._seen.metadata, {"spec": spec})
-        except (Conflict, NotFound):
-            # Either another replica took over, or an earlier write of ours landed without an answer.
-            lease = await self._client.find(LEASE, self._name, self._namespace)
-            if lease is None or lease.spec.holder_identity != self._identity:
-                raise LeadershipLost("the Lease was taken over or deleted") from None
-            self._seen = await self._client.patch_unchanged(LEASE, lease.metadata, {"spec": spec})
+        if self._seen and self._seen.spec.holder_identity == self._identity:
+            with suppress(Conflict, NotFound):
+                self._seen = await self._client.patch_unchanged(LEASE, self._seen.metadata, {"spec": spec})
+                return
+        # Either another replica took over, or an earlier write of ours landed without an answer.
+        lease = await self._client.find(LEASE, self._name, self._namespace)
+        if lease is None or lease.spec.holder_identity != self._identity:
+            raise LeadershipLost("the Lease was taken over or deleted")
+        self._seen = await self._client.patch_unchanged(LEASE, lease.metadata, {"spec": spec})
 
     async def _release(self) -> None:
         # If this fails, the Lease simply runs out.
