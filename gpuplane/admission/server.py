@@ -108,8 +108,8 @@ class WebhookServer:
         if request.method != "POST":
             raise _Refusal(405, "POST an AdmissionReview, as JSON")
         content = request.content
-        body = bytearray(content.read_nowait() if content.is_eof() else b"")
         try:
+            body = bytearray(content.read_nowait() if content.is_eof() else b"")
             if not content.at_eof():
                 async with asyncio.timeout(BODY_SECONDS):
                     await _read_rest(request, body)

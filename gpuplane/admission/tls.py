@@ -54,6 +54,8 @@ class ServingCertificate:
             expiry = x509.load_pem_x509_certificate(contents[0]).not_valid_after_utc
         except (OSError, ValueError) as error:
             return f"{certificate} and {key} are not a PEM certificate and its unencrypted key: {error}"
+        if self._current and expiry.timestamp() < time.time():
+            return f"{certificate} expired at {expiry.isoformat()}"
         self._current, self._loaded, self.expires_at = context, contents, expiry.timestamp()
         log.info("serving a certificate that expires at %s", expiry.isoformat())
         return None

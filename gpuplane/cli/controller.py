@@ -13,6 +13,7 @@ from gpuplane.api.selectors import LabelSelector
 from gpuplane.controllers.settings import ApprovalMode, ControllerSettings, DeviceApproval
 from gpuplane.process import options
 from gpuplane.process.options import LogFormat, LogLevel, option
+from gpuplane.process.signals import stoppable_at_once
 
 if TYPE_CHECKING:
     from gpuplane.process.run import Process
@@ -53,6 +54,7 @@ def _approval(mode: ApprovalMode, selector_json: str, namespaces: list[str]) -> 
 
 
 @app.command("controller", epilog=EXAMPLES)
+@stoppable_at_once()
 def controller(
     kubeconfig: options.KubeconfigOption = None,
     namespace: options.NamespaceOption = names.SYSTEM_NAMESPACE,

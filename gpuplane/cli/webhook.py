@@ -1,13 +1,16 @@
 """`gpuplane webhook`."""
 
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from gpuplane.api import names
+from gpuplane.api.selectors import DNS_SUBDOMAIN
 from gpuplane.process import options
 from gpuplane.process.options import Address, LogFormat, LogLevel, option
+from gpuplane.process.signals import stoppable_at_once
 
 if TYPE_CHECKING:
     from gpuplane.process.run import Process
@@ -22,7 +25,14 @@ gpuplane webhook --kubeconfig admin.conf --listen 127.0.0.1:9443 --cert-dir cert
 app = typer.Typer()
 
 
+def _parse_secret_name(text: str) -> str:
+    if text and (len(text) > names.MAX_OBJECT_NAME or not re.fullmatch(DNS_SUBDOMAIN, text)):
+        raise typer.BadParameter(f"{text!r} is not a Secret's name: use a-z, 0-9, '-' and '.'")
+    return text
+
+
 @app.command("webhook", epilog=EXAMPLES)
+@stoppable_at_once()
 def webhook(
     listen: Annotated[
         Address, option("--listen", "Serve TLS here.", metavar="HOST:PORT", parser=options.parse_address)
@@ -36,6 +46,7 @@ def webhook(
             "--certificate-secret",
             "Issue and renew the certificate in this Secret, and write it to --cert-dir.",
             metavar="NAME",
+            parser=_parse_secret_name,
         ),
     ] = "",
     drain_seconds: Annotated[

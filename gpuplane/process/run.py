@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-import signal
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 from importlib.metadata import version
@@ -18,8 +17,9 @@ from gpuplane.kube import credentials
 from gpuplane.kube.client import Client
 from gpuplane.kube.identity import CredentialsError
 from gpuplane.kube.transport import Request
-from gpuplane.process.logs import set_up_logs
+from gpuplane.process.logs import log_loop_error, set_up_logs
 from gpuplane.process.options import Address, LogFormat, LogLevel
+from gpuplane.process.signals import STOP_SIGNALS, stoppable_at_once
 from gpuplane.process.status import StartError, Status, serving
 from gpuplane.tasks import Work
 
@@ -38,6 +38,7 @@ class Process(NamedTuple):
     status: Status
 
 
+@stoppable_at_once()
 def run_process(
     main: Callable[[Process], Work],
     *,
@@ -59,17 +60,22 @@ def run_process(
     set_up_logs(log_level, log_format)
     log.info("gpuplane %s starts, with the API server at %s", version("gpuplane"), access.server)
     loop = uvloop.new_event_loop()
+    loop.set_exception_handler(log_loop_error)
     asyncio.set_event_loop(loop)
     task = loop.create_task(_serve(main, access, metrics_address))
+    # Not `task.cancelling()`, which a timeout or a failure inside the task sets too.
+    stopping = False
 
     def stop() -> None:
-        if task.cancelling():
+        nonlocal stopping
+        if stopping:
             _leave("stopped by a second signal")
+        stopping = True
         log.info("stopping")
         task.cancel()
         loop.call_later(stop_seconds, _leave, f"did not wind up within {stop_seconds:g} s")
 
-    for number in (signal.SIGTERM, signal.SIGINT):
+    for number in STOP_SIGNALS:
         loop.add_signal_handler(number, stop)
     status = 0
     try:

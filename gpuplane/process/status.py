@@ -1,11 +1,15 @@
 """/metrics, /healthz and /readyz."""
 
+import asyncio
 import logging
+import os
+import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from ssl import SSLContext
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
@@ -26,23 +30,63 @@ class StartError(Exception):
     """The process cannot work with what it was given. The message names the cause."""
 
 
+def _without_a_clients_traceback(record: logging.LogRecord) -> bool:
+    """aiohttp logs a request that is not HTTP as it would a bug of ours."""
+    error = record.exc_info[1] if record.exc_info else None
+    if isinstance(error, HttpProcessingError | web.RequestPayloadError):
+        log.warning("refused a request that is not valid HTTP: %s", type(error).__name__)
+        return False
+    return True
+
+
+_server_log = logging.getLogger("aiohttp.server")
+_server_log.addFilter(_without_a_clients_traceback)
+
+
+def _cause(error: Exception) -> str:
+    """Without the address, which the event loop writes into its own text."""
+    number = None if isinstance(error, socket.gaierror) else getattr(error, "errno", None)
+    return os.strerror(number) if number else str(error)
+
+
 @asynccontextmanager
 async def serving(
     handler: Handler, address: Address, *, tls: SSLContext | None = None
 ) -> AsyncIterator[None]:
+    in_flight = 0
+    idle = asyncio.Event()
+
+    async def counted(request: web.BaseRequest) -> web.StreamResponse:
+        nonlocal in_flight
+        in_flight += 1
+        idle.clear()
+        try:
+            return await handler(request)
+        finally:
+            in_flight -= 1
+            if not in_flight:
+                idle.set()
+
     # Kept alive for longer than Go's clients keep an idle connection, so that we never close one that
     # the API server is just reusing.
-    server = web.Server(handler, access_log=None, keepalive_timeout=3600, auto_decompress=False)
-    runner = web.ServerRunner(server, shutdown_timeout=FINISH_SECONDS)
+    server = web.Server(counted, access_log=None, keepalive_timeout=3600, auto_decompress=False)
+    runner = web.ServerRunner(server, shutdown_timeout=1)
     await runner.setup()
     try:
         try:
             await web.TCPSite(runner, address.host, address.port, ssl_context=tls, backlog=1024).start()
         except (OSError, UnicodeError) as error:
-            raise StartError(f"cannot listen on {address}: {getattr(error, 'strerror', error)}") from None
+            raise StartError(f"cannot listen on {address}: {_cause(error)}") from None
         log.info("listening on %s", Address(address.host, runner.addresses[0][1]))
         yield
     finally:
+        for site in runner.sites:
+            await site.stop()
+        # aiohttp's own shutdown stops reading at once, and so would starve a request whose body is under way.
+        if in_flight:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(FINISH_SECONDS):
+                    await idle.wait()
         await runner.cleanup()
 
 
