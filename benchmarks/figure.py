@@ -37,4 +37,5 @@ def conclude(figures: Sequence[Figure]) -> NoReturn:
         verdict = figure.target and ("met" if figure.met else "MISSED")
         table.add_row(figure.title, f"{round(figure.value, 2):,g}", figure.target, verdict)
     Console(width=110).print(table)
+    sys.stdout.flush()
     sys.exit(0 if all(figure.met for figure in figures) else 1)

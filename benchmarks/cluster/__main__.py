@@ -6,6 +6,7 @@ import gc
 import logging
 import os
 import resource
+import signal
 import sys
 import time
 from collections.abc import Iterable
@@ -47,6 +48,7 @@ class Benchmark:
         self.figures: list[Figure] = []
         self._installation = installation
         self._gpus, self._agents = gpus, agents
+        self._restarts = 0
         self._controller, self._webhook = installation.start_controller(), installation.start_webhook()
         self._controller.wait_ready()
         installation.wait_admitting()
@@ -74,7 +76,10 @@ class Benchmark:
         async def show_progress() -> None:
             while True:
                 await asyncio.sleep(30)
-                self._controller.program.check()
+                if self._controller.program.process.poll() is not None:
+                    _say(f"the controller ended, and starts again:\n{self._controller.program.tail()}")
+                    self._restarts += 1
+                    self._controller.start()
                 free = psutil.virtual_memory().available / GIB
                 _say(
                     f"{time.perf_counter() - began:.0f} s: {fleet.states[DeviceState.ASSIGNED]:,} assigned, "
@@ -100,7 +105,7 @@ class Benchmark:
             )
             await fleet.create_pods()
             await eventually(pools_are_true, within=600)
-        self._note(self._usage())
+        self._note([Figure("Restarts of the controller", self._restarts, at_most=0), *self._usage()])
 
     def _open_watches(self) -> float:
         metrics = self._installation.plane.run("kubectl", "get", "--raw", "/metrics").splitlines()
@@ -131,6 +136,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gpus", type=int, default=100_000, help="a multiple of 1,000")
     parser.add_argument("--agents", type=int, help="how many stay; default: as many as the machine holds")
+    parser.add_argument(
+        "--keep", action="store_true", help="afterwards, keep the API server until interrupted"
+    )
     options = parser.parse_args()
     if options.gpus < 1000 or options.gpus % 1000:
         parser.error("--gpus must be a multiple of 1,000")
@@ -140,9 +148,16 @@ def main() -> None:
     with control_plane(flags=WITHOUT_CONTROLLERS) as plane:
         _say(f"the logs are in {plane.folder}")
         benchmark = Benchmark(Installation(plane), options.gpus, options.agents or most)
-        run_in_real_time(benchmark.run())
-        cache = leader_cache.measure(plane.kubeconfig)
-    conclude([*benchmark.figures, *cache])
+        try:
+            run_in_real_time(benchmark.run())
+            conclude([*benchmark.figures, *leader_cache.measure(plane.kubeconfig)])
+        except Exception:
+            logging.exception("the benchmark failed")
+            sys.exit(1)
+        finally:
+            if options.keep:
+                _say(f"the cluster stays up: {plane.kubeconfig}")
+                signal.pause()
 
 
 main()
