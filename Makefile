@@ -8,10 +8,13 @@ READY := .venv/ready
 # Passed through the environment, so that a path with spaces or quotes stays one word.
 export SCENARIO
 
-.PHONY: sim test lint bench bench-cluster generate pin clean
+.PHONY: sim up test lint bench bench-cluster generate pin clean
 
 sim: $(READY)
 	@$(BIN)/gpuplane sim run "$$SCENARIO"
+
+up: $(READY)
+	@$(BIN)/gpuplane sim up --dir .lab
 
 test: .venv/ready-dev
 	$(BIN)/pytest -n 2 --dist loadgroup
