@@ -50,7 +50,8 @@ class Visit:
         self.stack = stack
         self.name = f"t{uuid.uuid4().hex[:12]}"
         self._own = []
-        self._audited = self._audit_log.stat().st_size
+        # In lines, as the last may be half written.
+        self._audited = self._audit_log.read_bytes().count(b"\n")
 
     async def begin(self):
         self.client = self.connect()
@@ -65,7 +66,7 @@ class Visit:
 
     async def check_rights(self):
         """Nothing that ran under the chart's service accounts was ever refused."""
-        lines = self._audit_log.read_bytes()[self._audited :].split(b"\n")[:-1]
+        lines = self._audit_log.read_bytes().split(b"\n")[self._audited : -1]
         assert [
             f"{entry['user']['username']} {entry['verb']} {entry['requestURI']}"
             for entry in map(json.loads, lines)
