@@ -16,7 +16,13 @@ def main(settings: Settings) -> None:
     hardware = open_backend(settings.hardware, settings.site).hardware
     directory = KubeletDirectory(settings.kubelet_dir)
     run_process(
-        partial(serve_node, node=settings.site.node, hardware=hardware, directory=directory),
+        partial(
+            serve_node,
+            node=settings.site.node,
+            hardware=hardware,
+            directory=directory,
+            own_pod=settings.pod_name,
+        ),
         kubeconfig=settings.kubeconfig,
         metrics_address=settings.metrics_address,
         log_level=settings.log_level,

@@ -42,6 +42,14 @@ def agent(
     node_name: Annotated[
         str, option("--node-name", "The Node that this runs on.", metavar="NAME", parser=_parse_node_name)
     ],
+    pod_name: Annotated[
+        str,
+        option(
+            "--pod-name",
+            "The agent's own Pod. Until the kubelet lists it, no GPU is taken to be free.",
+            metavar="NAME",
+        ),
+    ] = "",
     hardware: options.HardwareOption = "nvml",
     kubelet_dir: options.KubeletDirOption = options.KUBELET_DIR,
     host_root: options.HostRootOption = options.HOST_ROOT,
@@ -58,6 +66,7 @@ def agent(
         site=site,
         hardware=hardware,
         kubelet_dir=options.kubelet_directory(kubelet_dir).root,
+        pod_name=pod_name,
         kubeconfig=kubeconfig,
         metrics_address=metrics_address,
         log_level=log_level,

@@ -18,6 +18,7 @@ async def serve_node(
     node: str,
     hardware: GpuHardware,
     directory: KubeletDirectory,
+    own_pod: str = "",
     stuck_seconds: float = STUCK_SECONDS,
 ) -> None:
     status, watched, journal = (
@@ -26,7 +27,7 @@ async def serve_node(
         Journal(),
     )
     async with TaskScope() as scope:
-        link = GrpcKubeletLink(directory, scope)
+        link = GrpcKubeletLink(directory, scope, own_pod=own_pod)
         metrics = NodeMetrics(node, link)
 
         def observe(configurator: Configurator) -> None:

@@ -14,6 +14,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     site: Site
     hardware: str
     kubelet_dir: Path
+    pod_name: str
     kubeconfig: Path | None
     metrics_address: Address | None
     log_level: LogLevel

@@ -27,7 +27,10 @@ _EXPLANATIONS = {
         "permission was denied; the agent needs the NVIDIA device files and, for MIG, CAP_SYS_ADMIN with "
         "NVIDIA_MIG_CONFIG_DEVICES=all and NVIDIA_MIG_MONITOR_DEVICES=all",
     ),
-    pynvml.NVML_ERROR_IN_USE: ("InUse", "a process is using the GPU; stop it, and the agent will try again"),
+    pynvml.NVML_ERROR_IN_USE: (
+        "InUse",
+        "a process is using the GPU, perhaps a monitor such as DCGM; stop it, and the agent will try again",
+    ),
     pynvml.NVML_ERROR_RESET_REQUIRED: ("ResetRequired", "the GPU needs a reset; reset it or reboot the node"),
     pynvml.NVML_ERROR_INSUFFICIENT_RESOURCES: ("NoRoom", "the GPU has no room for the instance; reset it"),
     pynvml.NVML_ERROR_GPU_IS_LOST: (

@@ -9,6 +9,7 @@ from agent.engines.plugin import DevicePlugin, HeldDevices
 from agent.kubelet import calls
 from agent.kubelet.directory import KubeletDirectory, knock
 from agent.kubelet.endpoint import Endpoint
+from agent.kubelet.wire.podresources_pb2 import ListPodResourcesResponse
 from gpuplane.kube.pacing import backoff
 from gpuplane.tasks import TaskScope
 
@@ -30,7 +31,9 @@ KNOCK_SECONDS = 0.05
 class GrpcKubeletLink:
     """Nothing polls while the kubelet listens. However it goes away, its stream ends, and that is the cue."""
 
-    def __init__(self, directory: KubeletDirectory, scope: TaskScope) -> None:
+    def __init__(self, directory: KubeletDirectory, scope: TaskScope, *, own_pod: str = "") -> None:
+        self._own_pod = own_pod
+        self._incomplete = False
         self._directory = directory
         self._scope = scope
         self._tasks: dict[DevicePlugin, asyncio.Task[object]] = {}
@@ -46,20 +49,34 @@ class GrpcKubeletLink:
             await asyncio.wait([task])
 
     async def held_devices(self) -> list[HeldDevices]:
+        """A kubelet answers before it knows all of its Pods, and their GPUs would seem free."""
         answer = await calls.list_pods(self._directory)
         started = self._directory.pod_resources.stat().st_mtime
-        if self._listed_pods_since not in (None, started) and time.time() - started < WARM_UP_SECONDS:
-            # It answers before it knows all of its Pods, and their GPUs would seem free.
-            listed = 0
-            while len(answer.pod_resources) > listed:
-                listed = len(answer.pod_resources)
-                await asyncio.sleep(SETTLE_SECONDS)
-                answer = await calls.list_pods(self._directory)
+        young = time.time() - started < WARM_UP_SECONDS
+        if self._own_pod:
+            # Static Pods come first. The rest come together, and not while the API server is away.
+            if not any(pod.name == self._own_pod for pod in answer.pod_resources):
+                self._incomplete = True
+                raise ConnectionError(f"it does not list the agent's own Pod {self._own_pod} yet")
+            if self._incomplete or (young and self._listed_pods_since != started):
+                answer = await self._settled(answer)
+        elif young and self._listed_pods_since not in (None, started):
+            answer = await self._settled(answer)
             if not answer.pod_resources:
                 raise ConnectionError("it has restarted, and lists no Pod yet")
         if answer.pod_resources:
-            self._listed_pods_since = started
+            self._listed_pods_since, self._incomplete = started, False
         return calls.held_in(answer)
+
+    async def _settled(self, answer: ListPodResourcesResponse) -> ListPodResourcesResponse:
+        listed = 0
+        while len(answer.pod_resources) > listed:
+            listed = len(answer.pod_resources)
+            await asyncio.sleep(SETTLE_SECONDS)
+            answer = await calls.list_pods(self._directory)
+        if len(answer.pod_resources) < listed:
+            raise ConnectionError("its list of Pods is still changing")
+        return answer
 
     async def _keep_registered(self, plugin: DevicePlugin) -> None:
         loop = asyncio.get_running_loop()

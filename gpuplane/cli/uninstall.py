@@ -50,10 +50,15 @@ def _script(outcome: "Outcome", kubectl: Sequence[str], *, dry_run: bool) -> Ite
         notes += ["This is a dry run: nothing was changed.", *abridged(outcome.blockers)]
     elif not outcome.finished:
         notes.append(f"Left: {outcome.remaining}.")
-    else:
+    elif outcome.mig_modes_checked:
         notes.append("No GPU is in a pool, and no MIG change or taint is left. The chart can be removed.")
         if offered := outcome.remaining.gpus_offered:
             notes.append(f"GPUs whose agent has not confirmed that it withdrew them: {offered:,}.")
+    if not outcome.mig_modes_checked:
+        notes.append(
+            "This cluster has no gpuplane CRDs. If it once had, a GPU may still be in the MIG mode of its "
+            "pool: check with nvidia-smi."
+        )
     if outcome.running_pods:
         notes.append(
             f"These Pods keep their GPUs until they end: {', '.join(abridged(outcome.running_pods))}"

@@ -30,6 +30,12 @@ def foreign_owner(node: Node) -> Problem | None:
                 f"(with the GPU Operator, label the node {_DEPLOY_PLUGIN}=false)",
             )
     labels = node.metadata.labels
+    # The resource alone would not do: it drops to zero whenever that plugin or the kubelet restarts.
+    if labels.get(_DEPLOY_PLUGIN, "false") != "false":
+        return Problem(
+            FOREIGN_DEVICE_PLUGIN,
+            f"the GPU Operator may run its device plugin on this node; label it {_DEPLOY_PLUGIN}=false",
+        )
     if "nvidia.com/mig.config" in labels and labels.get(_DEPLOY_MIG_MANAGER) != "false":
         return Problem(
             FOREIGN_MIG_MANAGER,

@@ -30,6 +30,10 @@ def _lasting_cause(holdings: Holdings, node: str, report: Report, uuid: str, dev
         return report.driver_problem.message
     gpu = next((gpu for gpu in report.gpus if gpu.hardware.uuid == uuid), None)
     if gpu is None or device is None:
+        present = {gpu.hardware.uuid for gpu in report.gpus}
+        # The GPUNodeState is the only record of the other GPUs' modes too.
+        if any(record.uuid in present - {uuid} for record in report.original_mig_modes):
+            return "the GPU is absent; let the node's other GPUs finish first"
         return f"the GPU is absent; if it is gone for good, stop the agent and delete the GPUNodeState {node}"
     if gpu.fault:
         return gpu.fault.message
@@ -50,4 +54,7 @@ def _silent_agent(holdings: Holdings, node: str) -> str:
     if not running:
         return f"no agent Pod runs there; it needs the chart, and the node's label {names.PRESENT_LABEL}=true"
     agent = running[0].metadata
-    return f"its agent has not answered; check the node, and: kubectl logs -n {agent.namespace} {agent.name}"
+    return (
+        "its agent has not answered, or a process such as DCGM has the GPU open; check the node, and: "
+        f"kubectl logs -n {agent.namespace} {agent.name}"
+    )

@@ -46,6 +46,8 @@ class Holdings:
 
     def __init__(self, client: Client) -> None:
         self._client = client
+        # Whether the kind that records each GPU's original MIG mode is there.
+        self.has_records = False
         self.nodes = Informer(client, NODE.view(_Node))
         self.devices = Informer(client, GPU_DEVICE.view(_Device))
         self.node_states = Informer(client, GPU_NODE_STATE.view(_NodeState))
@@ -62,6 +64,7 @@ class Holdings:
         served = [
             each for each in (*self._finalizable, self.pods, self.agents) if await self._served(each.kind)
         ]
+        self.has_records = self.node_states in served
         for informer in served:
             scope.spawn(informer.run())
         for informer in served:

@@ -63,6 +63,8 @@ class Outcome(msgspec.Struct, frozen=True, rename="camel"):
     running_pods: list[str]
     # For each GPUDevice released, by this run or an earlier one: the annotations that put it back.
     undo: dict[str, Changes]
+    # False without the CRDs, as the modes to give back went with them.
+    mig_modes_checked: bool
 
 
 class _Write(NamedTuple):
@@ -160,6 +162,7 @@ class _Removal:
             blockers=[] if remaining.harmless else self._blockers(planned=planned),
             running_pods=sorted(pod.metadata.key for pod in running),
             undo={name: changes for name, changes in undos if changes},
+            mig_modes_checked=self._holdings.has_records,
         )
 
     def _blockers(self, *, planned: bool) -> list[str]:

@@ -76,7 +76,7 @@ def other_owners(cluster: Snapshot, node: str) -> Iterator[str]:
     labels = cluster.node_labels(node)
     if "nvidia.com/mig.config" in labels and labels.get("nvidia.com/gpu.deploy.mig-manager") != "false":
         yield "ForeignMigManager"
-    if any(
+    if labels.get("nvidia.com/gpu.deploy.device-plugin", "false") != "false" or any(
         r.startswith("nvidia.com/") and n != "0"
         for r, n in cluster.node(node)["status"]["allocatable"].items()
     ):

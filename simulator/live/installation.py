@@ -125,7 +125,7 @@ class Installation:
     def start_agent(self, node: str, *flags: str, server: str = "") -> LocalPod:
         """The Node must exist."""
         bound = "--bound-object-kind=Node", f"--bound-object-name={node}"
-        arguments = ["--node-name", node, "--host-root", "/", *flags]
+        arguments = ["--node-name", node, "--host-root", "/", "--pod-name", "", *flags]
         return self._start("daemonset/gpuplane-agent", f"agent-{node}", arguments, server, *bound)
 
     def wait_admitting(self) -> None:

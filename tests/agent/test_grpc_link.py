@@ -258,3 +258,22 @@ async def test_a_restarted_kubelet_is_asked_until_its_list_has_stopped_growing(n
     assert await node.link.held_devices() == pods
     await node.front.restart()
     assert (await node.link.held_devices(), lengths) == (pods, [])
+
+
+async def test_no_gpu_is_free_until_the_kubelet_lists_the_agents_own_pod(node, monkeypatch):
+    static, own, job = (HeldDevices("ns", name, RESOURCE, (name,)) for name in ("static", "own", "job"))
+    answers = [[static], [static], [static, own], [static, own, job], [static, own, job], [static, own]]
+
+    async def admitted_so_far():
+        return answers.pop(0)
+
+    # However long ago it started, and though this agent never saw the kubelet before it.
+    monkeypatch.setattr(link, "WARM_UP_SECONDS", 0)
+    monkeypatch.setattr(link, "SETTLE_SECONDS", 0)
+    node.devices.held_devices = admitted_so_far
+    in_a_pod = link.GrpcKubeletLink(node.directory, TaskScope(), own_pod="own")
+    for _ in range(2):
+        with pytest.raises(OSError, match="does not list the agent's own Pod"):
+            await in_a_pod.held_devices()
+    assert job in await in_a_pod.held_devices()
+    assert (await in_a_pod.held_devices(), answers) == ([static, own], [])

@@ -42,6 +42,9 @@ spec:
             - name: GPUPLANE_NODE_NAME
               valueFrom:
                 fieldRef: {fieldPath: spec.nodeName}
+            - name: GPUPLANE_POD_NAME
+              valueFrom:
+                fieldRef: {fieldPath: metadata.name}
             - {name: GPUPLANE_HARDWARE, value: {{ quote $agent.hardware }}}
             - {name: GPUPLANE_KUBELET_DIR, value: /var/lib/kubelet}
             - {name: GPUPLANE_HOST_ROOT, value: /host}

@@ -174,6 +174,10 @@ def foreign_plugin(present):
     return {"subresource": "status", "status": {"allocatable": {"nvidia.com/gpu": "4" if present else "0"}}}
 
 
+def operators_plugin_between_restarts(present):
+    return {"metadata": {"labels": {"nvidia.com/gpu.deploy.device-plugin": str(present).lower()}}}
+
+
 def foreign_mig_manager(present):
     labels = {
         "nvidia.com/mig.config": "all-disabled",
@@ -182,7 +186,7 @@ def foreign_mig_manager(present):
     return {"metadata": {"labels": labels}}
 
 
-@pytest.mark.parametrize("owner", [foreign_plugin, foreign_mig_manager])
+@pytest.mark.parametrize("owner", [foreign_plugin, operators_plugin_between_restarts, foreign_mig_manager])
 async def test_nothing_is_offered_or_reconfigured_beside_another_owner(cluster, owner):
     node = await cluster.add_node(gpus=3)
     await cluster.add_pool("p", profile="7g.80gb")

@@ -1,14 +1,17 @@
 import asyncio
 import json
+import random
 import shlex
 
 import pytest
 
 from fakes.apiserver.admission import User
+from fakes.apiserver.server import ApiServer
 from gpuplane.api import names
 from gpuplane.api.core import NODE, POD
 from gpuplane.api.device import GPU_DEVICE
 from gpuplane.api.pool import CLUSTER_GPU_POOL
+from gpuplane.clock import Clock
 from gpuplane.controllers.settings import ApprovalMode, ControllerSettings, DeviceApproval
 from gpuplane.kube.client import Client
 from gpuplane.kube.errors import ApiError, api_error
@@ -163,6 +166,12 @@ async def test_it_finishes_with_no_controller(cluster):
     cluster.world.start_controller("controller-1")
     await cluster.settle()
     assert [cluster.device(slot) for slot in range(3)] == left
+
+
+async def test_without_the_crds_it_says_that_it_could_not_check_mig_modes():
+    client = Client(ApiServer(clock=Clock(), rng=random.Random(1)).connect(User("admin")), clock=Clock())
+    outcome = await remove(None, client=client)
+    assert outcome.finished and not outcome.mig_modes_checked
 
 
 async def test_only_our_finalizers_go(cluster):
