@@ -130,6 +130,7 @@ def pod_manifest(pod: PlannedPod) -> dict[str, Any]:
 
 
 def _denial(error: ApiError, subject: str) -> str:
-    if error.code != 403:
+    # Missing rights of our own are no outcome of the scenario.
+    if error.code != 403 or 'is forbidden: User "' in error.message:
         raise error
     return error.message.rpartition(subject)[2]

@@ -15,6 +15,7 @@ import psutil
 
 from benchmarks.cluster import failover, idle_agent, latency, leader_cache
 from benchmarks.cluster.fleet import Fleet, plan_for
+from benchmarks.cluster.threads import in_thread
 from benchmarks.cluster.usage import cpu_seconds, peak_bytes
 from benchmarks.figure import GIB, MIB, Figure, conclude
 from gpuplane.api.device import DeviceState
@@ -99,7 +100,7 @@ class Benchmark:
                     Figure("GPUs assigned", fleet.states[DeviceState.ASSIGNED], at_least=self._gpus),
                     Figure("Minutes from nothing until then", minutes),
                     Figure("Agents that stay", len(fleet.staying)),
-                    Figure("Watches open at the API server", await asyncio.to_thread(self._open_watches)),
+                    Figure("Watches open at the API server", await in_thread(self._open_watches)),
                     Figure("Controller until then: cores", _cpu(self._controller) / 60 / minutes),
                 ]
             )

@@ -1,11 +1,11 @@
 """How long the controllers are away when their leader is killed, or stopped."""
 
-import asyncio
 import signal
 import time
 from typing import NamedTuple
 
 from benchmarks.cluster.fleet import Device, Fleet, device_names
+from benchmarks.cluster.threads import in_thread
 from benchmarks.cluster.usage import peak_bytes
 from benchmarks.figure import MIB, Figure
 from gpuplane.api import names
@@ -48,7 +48,7 @@ async def measure(installation: Installation, client: Client, fleet: Fleet, lead
 
         await eventually(moved)
         lease = time.perf_counter() - began
-        await eventually(lambda: asyncio.to_thread(_has_reconciled, successor), within=LONGEST_SECONDS)
+        await eventually(lambda: in_thread(_has_reconciled, successor), within=LONGEST_SECONDS)
         first_reconcile = time.perf_counter() - began
         await fleet.reaches(probe, DeviceState.READY)
         return _Handover(lease, first_reconcile, time.perf_counter() - began)
@@ -59,7 +59,7 @@ async def measure(installation: Installation, client: Client, fleet: Fleet, lead
         rounds = []
         for round in range(ROUNDS):
             successor = installation.start_controller(f"controller-{number.name}-{round}")
-            await asyncio.to_thread(successor.wait_ready)
+            await in_thread(successor.wait_ready)
             rounds.append(await hand_over(number, successor))
             leader = successor
             await fleet.assign(probe, fleet.pool_of[probe].ref)

@@ -3,8 +3,10 @@
 import asyncio
 import random
 import tempfile
+import time
 from pathlib import Path
 
+from benchmarks.cluster.threads import in_thread
 from benchmarks.cluster.usage import cpu_seconds, peak_bytes
 from benchmarks.figure import MIB, Figure
 from fakes.kubelet.devices import DeviceManager
@@ -53,12 +55,12 @@ async def measure(installation: Installation, client: Client) -> list[Figure]:
                 )
             await eventually(lambda: all_are(DeviceState.ASSIGNED))
             pid = agent.program.process.pid
-            before = cpu_seconds(pid)
+            before, began = cpu_seconds(pid), time.perf_counter()
             for second in range(0, IDLE_SECONDS, PROBE_SECONDS):
                 await asyncio.sleep(PROBE_SECONDS)
                 for path in ("/healthz", "/readyz", *(() if second % SCRAPE_SECONDS else ("/metrics",))):
-                    assert (await asyncio.to_thread(agent.get, path))[0] == 200
-            share, peak = (cpu_seconds(pid) - before) / IDLE_SECONDS, peak_bytes(pid)
+                    assert (await in_thread(agent.get, path))[0] == 200
+            share, peak = (cpu_seconds(pid) - before) / (time.perf_counter() - began), peak_bytes(pid)
             agent.program.kill()
     await client.delete(NODE, NAME)
     await client.delete(GPU_NODE_STATE, NAME)

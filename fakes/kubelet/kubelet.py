@@ -22,8 +22,10 @@ from gpuplane.tasks import TaskScope
 MAX_PODS = 110
 BASE_RESOURCES = {"cpu": "128", "memory": "1Ti", "pods": str(MAX_PODS)}
 RETRY_SECONDS = 1.0
+HOSTNAME_LABEL = "kubernetes.io/hostname"
 READY = {"type": "Ready", "status": "True"}
 
+_NOT_READY = {"conditions": None, "containerStatuses": None}
 _NODE = NODE.view(Object)
 
 
@@ -38,6 +40,7 @@ class Kubelet:
         rng: random.Random,
         taints: Sequence[Taint] = (),
         only_pods: str = "",
+        hostname_label: bool = True,
     ) -> None:
         """`only_pods` is a label selector. Other Pods that are bound to the node never start."""
         self.machine = machine
@@ -46,7 +49,9 @@ class Kubelet:
         self.observer: Callable[[Kubelet], None] | None = None
         self._client = client
         self._scope = scope
-        self._labels = labels
+        self._labels = (
+            {HOSTNAME_LABEL: node_label_value(machine.name), **labels} if hostname_label else labels
+        )
         self._taints = taints
         self._pod_scope = Scope(labels=only_pods, fields=f"spec.nodeName={machine.name}")
         self._status_due = Debouncer(quiet=0.1, at_most=1)
@@ -62,7 +67,7 @@ class Kubelet:
         }
         manifest = NODE.manifest(
             name,
-            metadata={"labels": {"kubernetes.io/hostname": node_label_value(name), **self._labels}},
+            metadata={"labels": dict(self._labels)},
             status=status,
         )
         if self._taints:
@@ -127,12 +132,11 @@ class Kubelet:
                 await runner.start(running)
                 await self._set_status(pod, phase="Running", **self._readiness(pod))
                 await runner.finish()
-        except AllocationRefused as error:
-            await self._set_status(pod, phase="Failed", reason="UnexpectedAdmissionError", message=str(error))
-        except StartError as error:
-            await self._set_status(pod, phase="Failed", reason="StartError", message=str(error))
+        except (AllocationRefused, StartError) as error:
+            reason = "StartError" if isinstance(error, StartError) else "UnexpectedAdmissionError"
+            await self._set_status(pod, phase="Failed", reason=reason, message=str(error), **_NOT_READY)
         else:
-            await self._set_status(pod, phase="Succeeded", conditions=None, containerStatuses=None)
+            await self._set_status(pod, phase="Succeeded", **_NOT_READY)
         self._pods.pop(pod.metadata.uid, None)
 
     def _readiness(self, pod: Pod) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 from agent.engines.plugin import VISIBLE_DEVICES, AllocationRefused
 from fakes.kubelet.devices import Booking, DeviceManager, Grant
@@ -55,13 +55,19 @@ class RunningPod:
         for index, grants in enumerate(self._grants):
             if index < len(init_containers) and init_containers[index].restart_policy != "Always":
                 with self._container(grants):
-                    await self._run_for(float(self._pod.metadata.annotations.get(INIT_SECONDS, 0)))
+                    await self._run_for(self._seconds(INIT_SECONDS) or 0)
             else:
                 running.enter_context(self._container(grants))
 
     async def finish(self) -> None:
-        seconds = self._pod.metadata.annotations.get(RUN_SECONDS)
-        await self._run_for(None if seconds is None else float(seconds))
+        await self._run_for(self._seconds(RUN_SECONDS))
+
+    def _seconds(self, annotation: str) -> float | None:
+        text = self._pod.metadata.annotations.get(annotation)
+        with suppress(ValueError):
+            if text is None or 0 <= float(text) < 1e9:
+                return None if text is None else float(text)
+        raise StartError(f"{annotation} must be a number of seconds, not {text!r}")
 
     async def _run_for(self, seconds: float | None) -> None:
         """A restarted kubelet spares only running containers: for the others it needs their plugin at once.

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TextIO
+from typing import TextIO, cast
 
 import typer
 from rich.console import Console
@@ -16,14 +16,26 @@ def _discard(stream: TextIO) -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
+class _Unfailing:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> None:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError:
+            _discard(self._stream)
+
+
 class ProgressConsole(Console):
-    """On standard error. If its reader goes away, the work goes on without it."""
+    """On standard error. If its reader, its terminal or its disk goes away, the work goes on without it."""
 
     def __init__(self) -> None:
-        super().__init__(stderr=True)
-
-    def on_broken_pipe(self) -> None:
-        _discard(sys.stderr)
+        super().__init__(file=cast(TextIO, _Unfailing(sys.stderr)))
 
 
 class _ResultConsole(Console):

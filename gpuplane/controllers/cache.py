@@ -20,12 +20,12 @@ MemberClass = tuple[MigSupport, bool]
 class Cache:
     def __init__(self, client: Client) -> None:
         self.nodes = Informer(client, NODE)
-        # Our writes to these name their version, so a list that is a moment behind does no harm. Nodes
-        # and pools must be current: one that seemed to be missing would cost its GPUs their place.
+        # These two may start a moment behind, which at worst flips a taint or a condition until the watch
+        # catches up. The rest must be current: an object that seemed to be missing could move a GPU.
         self.node_states = Informer(client, GPU_NODE_STATE, from_server_cache=True)
         self.devices = Informer(client, GPU_DEVICE, from_server_cache=True)
         self.pools = PoolCache(client)
-        self.pods = Informer(client, POD, Scope(labels=names.POOL_LABEL), from_server_cache=True)
+        self.pods = Informer(client, POD, Scope(labels=names.POOL_LABEL))
         self.informers: list[Informer[Any]] = [
             self.nodes,
             self.node_states,

@@ -25,7 +25,7 @@ from simulator.live.control_plane import control_plane
 from simulator.live.guest import Unwelcome
 from simulator.live.play import Unsettled
 from simulator.live.programs import ProgramFailed
-from simulator.live.realtime import most_nodes, run_in_real_time
+from simulator.live.realtime import most_nodes, run_in_real_time, stop_signals
 from simulator.live.share import Shard, share_of
 from simulator.live.up import LocalCluster
 from simulator.live.visit import visit
@@ -33,8 +33,6 @@ from simulator.live.workspace import BadFolder, Workspace, workspace
 from simulator.report import Report
 from simulator.run import Progress
 from simulator.scenario.plan import Plan
-
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def _fail(problem: object, status: int) -> NoReturn:
@@ -90,7 +88,7 @@ def bring_up(plan: Plan, root: Path, console: Console) -> None:
     say = _speaker(console)
     if len(plan.nodes) > (most := most_nodes()):
         _fail(f"the limit on open files allows {most:,} nodes; raise it, or use a smaller fleet", 2)
-    for number in _STOP_SIGNALS:
+    for number in stop_signals():
         signal.signal(number, signal.default_int_handler)
     try:
         with suppress(KeyboardInterrupt), ExitStack() as stack:
@@ -128,7 +126,7 @@ def bring_up(plan: Plan, root: Path, console: Console) -> None:
 
 async def _until_signal(work: Work) -> None:
     task = asyncio.create_task(work)
-    for number in _STOP_SIGNALS:
+    for number in stop_signals():
         asyncio.get_running_loop().add_signal_handler(number, task.cancel)
     with suppress(asyncio.CancelledError):
         await task

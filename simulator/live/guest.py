@@ -23,7 +23,6 @@ from gpuplane.kube.errors import AlreadyExists, ApiError, Conflict, NotFound
 from simulator.actors import ENABLED, Actors, for_each
 from simulator.live.share import FAKE_TAINT, PREFIX, RUN_LABEL, Share
 from simulator.scenario.plan import PlannedPod
-from simulator.scenario.source import ScenarioError
 
 # How long a namespace may take to go. It is the cluster's own controller that empties it.
 TERMINATION_SECONDS = 60
@@ -42,12 +41,6 @@ class Guest(Actors):
         super().__init__(client, share.plan)
         self._share = share
         self._claim = f"{_USER}{share.shard.number}"
-        self._borrowed_namespaces: set[str] = set()
-
-    @property
-    def removal_command(self) -> str:
-        kinds = "pods,nodes,gpupools,clustergpupools,namespaces"
-        return f"kubectl delete {kinds} --all-namespaces --force --selector {RUN_LABEL}={self._share.run}"
 
     async def look_around(self) -> None:
         """Raises `ScenarioError` where the scenario clashes with the cluster, and otherwise `Unwelcome`."""
@@ -61,20 +54,15 @@ class Guest(Actors):
                 raise self._plan.document.error(
                     pool.place, f"the cluster already has a pool named {pool.ref.name}; rename this one"
                 )
-        for namespace in (found.metadata for found in await self._client.list(NAMESPACE)):
-            if namespace.name in self._plan.namespaces and not self._is_ours(namespace):
-                if namespace.labels.get(names.ENABLED_LABEL) != "true":
-                    raise ScenarioError(
-                        f"{self._plan.document.path}: the cluster has a namespace {namespace.name} that is "
-                        f"not enabled for pools; use another name, or label it {names.ENABLED_LABEL}=true"
-                    )
-                self._borrowed_namespaces.add(namespace.name)
         if left := await self._client.list(_NODE, Scope(labels=self._share.selector)):
             await self._require_abandoned(left[0].metadata.name)
             await self.leave()
 
-    async def leave(self) -> None:
-        """Works from the labels, so it also removes what a killed run of the same shard left."""
+    async def leave(self) -> list[str]:
+        """Works from the labels, so it also removes what a killed run of the same shard left.
+
+        Returns the namespaces that are deleted, but have not gone.
+        """
         client, mine = self._client, Scope(labels=self._share.selector)
         await for_each(
             await client.list(_POD, mine),
@@ -88,10 +76,16 @@ class Guest(Actors):
         used = Scope(labels=f"{RUN_LABEL}={self._share.run},{self._claim}")
         for kind in (*_POOL_KINDS, NAMESPACE):
             await for_each([(kind, obj.metadata) for obj in await client.list(kind, used)], self._release)
+        # For as long as they keep going: the cluster takes a few seconds over each.
+        left = await client.list(NAMESPACE, used)
         with suppress(TimeoutError):
-            async with asyncio.timeout(TERMINATION_SECONDS):
-                while await client.list(NAMESPACE, used):  # noqa: ASYNC110
+            async with asyncio.timeout(TERMINATION_SECONDS) as deadline:
+                while left:
                     await asyncio.sleep(0.5)
+                    before, left = left, await client.list(NAMESPACE, used)
+                    if len(left) < len(before):
+                        deadline.reschedule(asyncio.get_running_loop().time() + TERMINATION_SECONDS)
+        return [namespace.metadata.name for namespace in left]
 
     def _is_ours(self, metadata: ObjectMeta) -> bool:
         return metadata.labels.get(RUN_LABEL) == self._share.run
@@ -131,7 +125,7 @@ class Guest(Actors):
                 return
 
     def _namespaces(self) -> list[str]:
-        return [name for name in self._plan.namespaces if name not in self._borrowed_namespaces]
+        return self._plan.namespaces
 
     async def _enable_namespace(self, name: str) -> None:
         await self._create(NAMESPACE, NAMESPACE.manifest(name, metadata=ENABLED))

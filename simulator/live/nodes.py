@@ -1,17 +1,17 @@
 """Fake GPU nodes in a real cluster: each a fake kubelet and NVML, with the real agent."""
 
 import random
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 
 from agent.hardware.nvml import NvmlHardware
 from agent.run import run_agent
 from fakes.kubelet.heartbeat import keep_alive
 from fakes.kubelet.kubelet import Kubelet
 from fakes.nvml.library import FakeNvml
-from gpuplane.api.core import Taint
 from gpuplane.kube.client import Client
 from gpuplane.kube.http import HttpTransport
 from gpuplane.tasks import TaskScope
+from simulator.live.share import FAKE_TAINT
 from simulator.scenario.plan import PlannedNode
 
 # An agent's own connection, given its node's name.
@@ -24,14 +24,15 @@ class FakeNodes:
         client: Client,
         *,
         agent_transport: AgentTransport | None = None,
-        taints: Sequence[Taint] = (),
-        only_pods: str = "",
+        guest_pods: str = "",
     ) -> None:
-        """With no `agent_transport`, the agents share `client`."""
+        """With no `agent_transport`, the agents share `client`.
+
+        With `guest_pods`, a label selector, the nodes are in someone's cluster and run only those Pods.
+        """
         self._client = client
         self._agent_transport = agent_transport
-        self._taints = taints
-        self._only_pods = only_pods
+        self._guest_pods = guest_pods
         self._rng = random.Random()
 
     async def start(self, node: PlannedNode, scope: TaskScope) -> Kubelet:
@@ -42,8 +43,9 @@ class FakeNodes:
             scope=scope,
             labels=node.labels,
             rng=self._rng,
-            taints=self._taints,
-            only_pods=self._only_pods,
+            taints=[FAKE_TAINT] if self._guest_pods else [],
+            only_pods=self._guest_pods,
+            hostname_label=not self._guest_pods,
         )
         await kubelet.register()
         scope.spawn(keep_alive(self._client, node.name))

@@ -1,7 +1,7 @@
 """A scenario played in real time on a real cluster, whose own controllers and scheduler do the work."""
 
 import asyncio
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 
 from gpuplane.api.device import GPU_DEVICE
@@ -17,11 +17,14 @@ from simulator.live.realtime import LagMeter
 from simulator.report import Report, WriteCounts, summarise
 from simulator.run import Progress
 from simulator.scenario.plan import Plan, PlannedNode
+from simulator.world import MOST_WRITES_PER_OBJECT
 
 # The checker is asked once the run's objects have been still for this long.
 QUIET_SECONDS = 1.5
 # Longer than a change of leader and the longest retry together.
 STALL_SECONDS = 60.0
+# How long the controller may be busy with other shards' devices alone.
+QUEUEING_SECONDS = 1800.0
 
 
 class Unsettled(Exception):
@@ -93,8 +96,13 @@ class Play:
         self.phase = "running Pods"
         await self._actors.submit_pods()
         await self._settle()
-        while self._activity.tally.finite_pods:
-            await self._activity.tally.finite_pods_ended()
+        activity = self._activity
+        patience = max((pod.duration or 0 for pod in self._plan.pods), default=0) + STALL_SECONDS
+        while activity.tally.finite_pods:
+            while activity.tally.finite_pods:
+                if self._loop.time() > activity.changed_at + patience:
+                    raise Unsettled(["Pods are past their duration, and the cluster does not show it"])
+                await asyncio.sleep(0.1)
             await self._settle()
 
     async def report(self, violations: list[str]) -> Report:
@@ -123,15 +131,37 @@ class Play:
         )
 
     def _stalled(self) -> bool:
-        return self._loop.time() > self._activity.stirred_at + STALL_SECONDS
+        activity = self._activity
+        limit = min(activity.stirred_at + STALL_SECONDS, activity.changed_at + QUEUEING_SECONDS)
+        return self._loop.time() > limit
+
+    def _missing(self) -> Iterator[str]:
+        """The checker judges what is there, and so would pass a fleet that someone has deleted."""
+        plan, tables = self._plan, self._mirror.storage.tables
+        yield from (f"the Node {n.name} is gone" for n in plan.nodes if n.name not in tables["nodes"].records)
+        for ref in (pool.ref for pool in plan.pools):
+            if ref.key not in tables[ref.kind.plural].records:
+                yield f"{ref} is gone"
+        if (gone := self._actors.pods_created - len(tables["pods"].records)) > 0:
+            yield f"{gone:,} of the run's Pods are gone"
+
+    def _violations(self) -> list[str]:
+        tables = self._mirror.storage.tables
+        pools = (key.rpartition("/")[2] for t in ("gpupools", "clustergpupools") for key in tables[t].records)
+        shared = {name for name in pools if name not in self._whole_pools}
+        return [*self._missing(), *self._checker.violations(shared=shared)]
 
     async def _settle(self) -> None:
         activity = self._activity
         activity.touch()
         not_before = 0.0
+        plan = self._plan
+        objects = sum(1 + node.gpus for node in plan.nodes) + len(plan.pools) + len(plan.pods)
         while True:
             await asyncio.sleep(0.1)
             began, stalled = self._loop.time(), self._stalled()
+            if (writes := activity.writes.total()) > MOST_WRITES_PER_OBJECT * objects:
+                raise Unsettled([f"the cluster does not settle: {writes} writes to {objects} objects"])
             if began < max(activity.changed_at + QUIET_SECONDS, not_before):
                 continue
             try:
@@ -141,13 +171,7 @@ class Play:
             else:
                 if activity.changed_at > began:
                     continue
-                tables = self._mirror.storage.tables
-                pools = (
-                    key.rpartition("/")[2]
-                    for t in ("gpupools", "clustergpupools")
-                    for key in tables[t].records
-                )
-                violations = self._checker.violations(shared={p for p in pools if p not in self._whole_pools})
+                violations = self._violations()
             if not violations:
                 return
             if stalled:

@@ -2,11 +2,14 @@
 
 import asyncio
 import resource
+import signal
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import uvloop
+
+from gpuplane.process.logs import log_loop_error
 
 T = TypeVar("T")
 
@@ -30,11 +33,18 @@ class _Inline(ThreadPoolExecutor):
 def run_in_real_time(work: Coroutine[Any, Any, T]) -> T:
     loop = uvloop.new_event_loop()
     loop.set_default_executor(_Inline())
+    loop.set_exception_handler(log_loop_error)
     try:
         return loop.run_until_complete(work)
     finally:
         loop.run_until_complete(loop.shutdown_asyncgens())
         loop.close()
+
+
+def stop_signals() -> list[signal.Signals]:
+    """A hang-up too, but not under nohup."""
+    hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+    return [signal.SIGINT, signal.SIGTERM, *hang_up]
 
 
 def most_nodes() -> int:

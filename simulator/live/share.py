@@ -9,15 +9,22 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
+from fakes.kubelet.kubelet import HOSTNAME_LABEL
+from gpuplane.api import names
 from gpuplane.api.core import Taint
 from gpuplane.api.pool import DeviceRules, DeviceSelector, PoolRef, PoolSpec
 from gpuplane.api.selectors import LabelSelector
-from simulator.scenario.plan import SHARED_NAMESPACE, Plan, PlannedPod
+from simulator.scenario.plan import ZONE_LABEL, Plan, PlannedNode, PlannedPod
 
 PREFIX = "sim.gpu.deckhouse.io/"
 RUN_LABEL = f"{PREFIX}run"
 SHARD_LABEL = f"{PREFIX}shard"
 FAKE_TAINT = Taint(f"{PREFIX}fake", "NoSchedule", "true")
+
+# Topology spread counts tainted nodes too, so under the usual keys a fake node would be an empty zone
+# or host that the cluster's own Pods have to wait for.
+_STAND_INS = {ZONE_LABEL: f"{PREFIX}zone", HOSTNAME_LABEL: f"{PREFIX}hostname"}
+_NO_LOAD_BALANCER = "node.kubernetes.io/exclude-from-external-load-balancers"
 
 
 class Shard(NamedTuple):
@@ -53,7 +60,11 @@ def _labels(run: str, shard: Shard) -> dict[str, str]:
 def share_of(plan: Plan, shard: Shard) -> Share:
     scenario = plan.document.scenario
     run = hashlib.sha256(msgspec.json.encode((scenario, plan.seed, shard.of))).hexdigest()[:8]
-    prefix, own_namespace = f"sim-{run}-", f"gpuplane-sim-{run}"
+    prefix = f"sim-{run}-"
+
+    def own(namespace: str) -> str:
+        return namespace and names.shorten(prefix + namespace, names.MAX_LABEL_VALUE)
+
     # In blocks, as a pool's GPUs are, so that few pools span shards.
     owner = {node.name: index * shard.of // len(plan.nodes) for index, node in enumerate(plan.nodes)}
     weights = {
@@ -63,12 +74,13 @@ def share_of(plan: Plan, shard: Shard) -> Share:
         for pool in plan.pools
     }
     nodes = [
-        node._replace(name=prefix + node.name, labels=node.labels | _labels(run, shard))
+        node._replace(name=prefix + node.name, labels=_node_labels(node) | _labels(run, shard))
         for node in plan.nodes
         if owner[node.name] == shard.number
     ]
     pools = [
         pool._replace(
+            ref=PoolRef(pool.ref.name, own(pool.ref.namespace)),
             spec=_confined(pool.spec, run, prefix),
             slots=[(prefix + node, slot) for node, slot in pool.slots if owner[node] == shard.number],
         )
@@ -76,18 +88,9 @@ def share_of(plan: Plan, shard: Shard) -> Share:
         if weights[pool.ref][shard.number]
     ]
     pods = [
-        pod._replace(
-            name=prefix + pod.name,
-            namespace=own_namespace if pod.namespace == SHARED_NAMESPACE else pod.namespace,
-        )
+        pod._replace(name=prefix + pod.name, namespace=own(pod.namespace))
         for pod, taker in _deal(plan, weights)
         if taker == shard.number
-    ]
-    pools = [
-        pool._replace(ref=replace(pool.ref, namespace=own_namespace))
-        if pool.ref.namespace == SHARED_NAMESPACE
-        else pool
-        for pool in pools
     ]
     used = dict.fromkeys([*(pool.ref.namespace for pool in pools), *(pod.namespace for pod in pods)])
     whole = frozenset(ref.name for ref, shards in weights.items() if shards.keys() == {shard.number})
@@ -108,15 +111,31 @@ def _deal(plan: Plan, weights: dict[PoolRef, Counter[int]]) -> Iterator[tuple[Pl
         yield pod, taker
 
 
+def _node_labels(node: PlannedNode) -> dict[str, str]:
+    labels = {HOSTNAME_LABEL: node.name, **node.labels}
+    return {_STAND_INS.get(key, key): value for key, value in labels.items()} | {_NO_LOAD_BALANCER: "true"}
+
+
+def _with_stand_ins(selector: LabelSelector) -> LabelSelector:
+    return LabelSelector(
+        {_STAND_INS.get(key, key): value for key, value in selector.match_labels.items()},
+        tuple(replace(r, key=_STAND_INS.get(r.key, r.key)) for r in selector.match_expressions),
+    )
+
+
 def _confined(spec: PoolSpec, run: str, node_prefix: str) -> PoolSpec:
     """Such a pool can take no real GPU, automatically or by someone's annotation."""
 
     def renamed(rules: DeviceRules) -> DeviceRules:
         return replace(rules, inventory_ids=tuple(node_prefix + slot for slot in rules.inventory_ids))
 
-    nodes, devices = spec.node_selector or LabelSelector(), spec.device_selector
+    nodes, devices = _with_stand_ins(spec.node_selector or LabelSelector()), spec.device_selector
+    automatic = spec.device_assignment.auto_approve_selector
     return replace(
         spec,
+        device_assignment=replace(
+            spec.device_assignment, auto_approve_selector=automatic and _with_stand_ins(automatic)
+        ),
         node_selector=replace(nodes, match_labels=nodes.match_labels | {RUN_LABEL: run}),
         device_selector=devices and DeviceSelector(renamed(devices.include), renamed(devices.exclude)),
     )

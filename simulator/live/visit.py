@@ -12,11 +12,13 @@ from gpuplane.tasks import TaskScope
 from simulator.live.guest import Guest, Unwelcome
 from simulator.live.nodes import FakeNodes
 from simulator.live.play import Play, Unsettled
-from simulator.live.share import FAKE_TAINT, Share
+from simulator.live.realtime import stop_signals
+from simulator.live.share import Share
 from simulator.report import Report
 from simulator.run import Progress, logged_errors
 
 REMOVAL_ATTEMPTS = 4
+_THE_REST = "in a minute, the same command starts by removing the rest"
 
 
 class Visit(NamedTuple):
@@ -35,21 +37,22 @@ async def visit(
             await guest.look_around()
         except ApiError as error:
             raise Unwelcome(str(error)) from None
-        nodes = FakeNodes(client, taints=[FAKE_TAINT], only_pods=share.selector)
+        nodes = FakeNodes(client, guest_pods=share.selector)
         play = Play(client, share.plan, guest, nodes, selector=share.selector, whole_pools=share.whole_pools)
         playing = asyncio.create_task(_play(play, show))
         signals: list[int] = []
 
         def stop(number: int) -> None:
             signals.append(number)
-            if signals[1:]:
-                say(f"stopped at once; to remove the rest: {guest.removal_command}")
+            # Not on a hang-up, which the terminal and the shell may both send.
+            if signals[1:] and number != signal.SIGHUP:
+                say(f"stopped at once; {_THE_REST}")
                 os._exit(128 + number)
-            playing.cancel()
+            if not signals[1:]:
+                playing.cancel()
 
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:
-                asyncio.get_running_loop().add_signal_handler(number, stop, number)
+        for number in stop_signals():
+            asyncio.get_running_loop().add_signal_handler(number, stop, number)
         report = None
         try:
             report = await playing
@@ -57,8 +60,8 @@ async def visit(
             if not signals:
                 raise
         finally:
-            say("removing the run's nodes, pools and Pods; interrupt to leave them")
-            if problem := await _leave(guest):
+            say("removing the run's nodes, pools and Pods")
+            if problem := await _leave(guest, say):
                 say(problem)
         if report and problem:
             report.ok, report.violations = False, [*report.violations, problem]
@@ -80,13 +83,14 @@ async def _play(play: Play, show: Callable[[Progress], None]) -> Report:
     return await play.report([*failures, *found])
 
 
-async def _leave(guest: Guest) -> str | None:
+async def _leave(guest: Guest, say: Callable[[str], None]) -> str | None:
     for attempt in range(REMOVAL_ATTEMPTS):
         await asyncio.sleep(attempt**2)
         try:
-            await guest.leave()
+            if stuck := await guest.leave():
+                say(f"the cluster has yet to finish deleting the namespaces {', '.join(stuck)}")
         except ApiError as error:
             failure = error
         else:
             return None
-    return f"not all of the run could be removed ({failure}); to remove the rest: {guest.removal_command}"
+    return f"not all of the run could be removed ({failure}); {_THE_REST}"

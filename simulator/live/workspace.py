@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import yaml
+
 from simulator.live.control_plane import write_private
 
 _MARK = ".gpuplane-sim"
@@ -29,8 +31,21 @@ class Workspace:
             (self.tools / tool).symlink_to(binaries / tool)
         write_private(self.kubeconfig, kubeconfig.read_bytes())
 
+    def _holds_only_ours(self) -> bool:
+        """kubectl rewrites the file as YAML, and other tools merge real credentials into $KUBECONFIG."""
+        try:
+            config = yaml.safe_load(self.kubeconfig.read_bytes())
+            named = [[entry["name"] for entry in config[key]] for key in ("clusters", "users")]
+        except (OSError, yaml.YAMLError, TypeError, KeyError):
+            return False
+        return named == [["gpuplane-sim"], ["admin"]]
+
+    def _withdraw(self) -> None:
+        if self._holds_only_ours():
+            self.kubeconfig.unlink()
+
     def _clear(self) -> None:
-        self.kubeconfig.unlink(missing_ok=True)
+        self._withdraw()
         for entry in self.cluster.iterdir():
             if entry.is_dir() and not entry.is_symlink():
                 shutil.rmtree(entry)
@@ -45,8 +60,10 @@ def workspace(root: Path) -> Iterator[Workspace]:
     mark = folder.cluster / _MARK
     with ExitStack() as stack:
         try:
-            if folder.kubeconfig.exists() and b'"gpuplane-sim"' not in folder.kubeconfig.read_bytes():
-                raise BadFolder(f"{folder.kubeconfig} is not from `sim up`; give another --dir")
+            if folder.kubeconfig.exists() and not folder._holds_only_ours():
+                raise BadFolder(
+                    f"{folder.kubeconfig} is not from `sim up` alone; move it, or give another --dir"
+                )
             if folder.cluster.exists() and not mark.exists():
                 raise BadFolder(f"{folder.cluster} is not from `sim up`; give another --dir")
             folder.cluster.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -57,5 +74,5 @@ def workspace(root: Path) -> Iterator[Workspace]:
         except OSError as error:
             raise BadFolder(f"--dir {root}: {error.strerror}") from None
         stack.callback(shutil.rmtree, folder.cluster / "etcd", ignore_errors=True)
-        stack.callback(folder.kubeconfig.unlink, missing_ok=True)
+        stack.callback(folder._withdraw)
         yield folder

@@ -23,6 +23,7 @@ from simulator.scenario.source import ScenarioError, nearest, quoted
 from simulator.scenario.trace import read_trace
 
 ZONES = 3
+ZONE_LABEL = "topology.kubernetes.io/zone"
 # Where the Pods of a ClusterGPUPool run, unless their workload names a namespace.
 SHARED_NAMESPACE = "default"
 
@@ -128,7 +129,7 @@ def _nodes(document: Document) -> Iterator[PlannedNode]:
                 f"past the limit of {format.MAX_NODES:,} nodes or {format.MAX_FLEET_GPUS:,} GPUs in all",
             )
         for _ in range(entry.nodes):
-            labels = {"topology.kubernetes.io/zone": f"zone-{number % ZONES}", **entry.labels}
+            labels = {ZONE_LABEL: f"zone-{number % ZONES}", **entry.labels}
             yield PlannedNode(f"node-{number:05d}", model, entry.gpus_per_node, labels)
             number += 1
 

@@ -45,7 +45,7 @@ workloads: [{pool: lingering, duration: 1h}]
 def started(*arguments, **options):
     command = [*GPUPLANE, *map(str, arguments)]
     with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options
+        command, text=True, **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
     ) as process:
         try:
             yield process
@@ -161,7 +161,7 @@ def test_a_guest_has_the_simulators_outcome_and_leaves_the_cluster_as_it_was(lab
     real, simulated = json.loads(output), json.loads(run(GUEST).to_json())
     for report in (real, simulated):
         for pool in report["pools"].values():
-            del pool["peakUsed"]
+            del pool["peakUsed"], pool["namespace"]
     same = ("ok", "nodes", "devices", "assignedDevices", "pools", "pods", "deniedPods")
     assert {key: real[key] for key in same} == {key: simulated[key] for key in same}
     assert real["pods"] == {
@@ -182,6 +182,10 @@ async def test_guest_nodes_are_marked_and_an_interrupt_removes_them(lab, write):
         await lab.guests_run()
         nodes = lab.get("nodes", "-l", RUN_LABEL)
         assert [FAKE_TAINT.key in str(node["spec"]["taints"]) for node in nodes] == [True, True]
+        assert (
+            not {"kubernetes.io/hostname", "topology.kubernetes.io/zone"}
+            & nodes[0]["metadata"]["labels"].keys()
+        )
         _, errors, status = finished(*lab.visit(scenario))
         assert status == 1 and "another process runs these nodes" in errors
         assert len(lab.get("nodes", "-l", RUN_LABEL)) == 2
@@ -205,9 +209,12 @@ async def test_the_next_run_clears_up_after_a_killed_one_and_an_overload_shows_a
         await lab.guests_run()
         guest.send_signal(signal.SIGSTOP)
         (pod,) = lab.get("pods", "-l", RUN_LABEL)
-        lab.kubectl("delete", "pod", "-n", "team-a", pod["metadata"]["name"], "--force")
+        namespace, ended = pod["metadata"]["namespace"], '{"status": {"phase": "Succeeded"}}'
+        lab.kubectl(
+            "patch", "pod", "-n", namespace, pod["metadata"]["name"], "--subresource=status", "-p", ended
+        )
         # The pool's status follows a second later, so the guest has lost at least that much.
-        lab.kubectl("wait", "--for=jsonpath={.status.capacity.used}=0", "-n", "team-a", "gpupool/lingering")
+        lab.kubectl("wait", "--for=jsonpath={.status.capacity.used}=0", "-n", namespace, "gpupool/lingering")
         guest.send_signal(signal.SIGCONT)
         output, errors = guest.communicate(timeout=100)
     assert guest.returncode == 0, errors
@@ -219,7 +226,6 @@ async def test_the_next_run_clears_up_after_a_killed_one_and_an_overload_shows_a
     ("pool", "expected"),
     [
         ("{name: train, gpus: 1}", "already has a pool named train"),
-        ("{name: new, namespace: kube-system, gpus: 1}", "kube-system that is not enabled"),
         ("{name: new, resource: {unit: MIG}}", "migProfile"),
     ],
 )
@@ -228,6 +234,30 @@ def test_a_scenario_that_the_cluster_cannot_take_changes_nothing(lab, write, poo
     _, errors, status = finished(*lab.visit(write(f"fleet: [{{model: L4}}]\npools: [{pool}]")))
     assert status == 2 and expected in errors and "Traceback" not in errors
     assert lab.inventory() == before
+
+
+async def test_a_closed_terminal_still_removes_the_fleet(lab, write):
+    before, (terminal, device) = lab.inventory(), os.openpty()
+    with started(*lab.visit(write(LINGERING)), stdout=device, stderr=device) as guest:
+        os.close(device)
+        await lab.guests_run()
+        os.close(terminal)
+        guest.send_signal(signal.SIGHUP)
+        guest.wait(100)
+    assert guest.returncode == 129 and lab.inventory() == before
+
+
+def test_a_mistyped_duration_fails_its_pod_and_nothing_else(lab):
+    lab.kubectl(
+        "run",
+        "typo",
+        "--image=a",
+        "--annotations=sim.gpu.deckhouse.io/run-seconds=10m",
+        "--overrides",
+        json.dumps({"spec": {"tolerations": [{"operator": "Exists"}]}}),
+    )
+    lab.kubectl("wait", "--for=jsonpath={.status.phase}=Failed", "pod/typo", "--timeout=60s")
+    assert "must be a number of seconds" in lab.kubectl("describe", "pod/typo")
 
 
 def test_no_ambient_context_is_ever_used(lab, write):

@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from simulator.live.share import RUN_LABEL, Shard, share_of
+from simulator.live.share import PREFIX, RUN_LABEL, Shard, share_of
 
 SCENARIO = """
 fleet: [{model: H100-80GB, nodes: 7, gpusPerNode: 4}]
@@ -10,7 +10,7 @@ pools:
   - {name: wide, namespace: a, gpus: 18}
   - {name: narrow, gpus: 2, deviceSelector: {include: {inventoryIDs: ["node-00004-0000:20:00.0"]}}}
   - name: eager
-    nodeSelector: {matchLabels: {rack: a}}
+    nodeSelector: {matchLabels: {topology.kubernetes.io/zone: zone-1}}
     deviceAssignment: {autoApproveSelector: {matchLabels: {a: b}}}
   - {name: own, namespace: default, gpus: 1}
 workloads:
@@ -39,7 +39,7 @@ def test_the_shards_together_are_the_scenario_and_each_is_whole_in_itself(plan_o
         assert nodes and {node for pool in part.plan.pools for node, _ in pool.slots} <= nodes
         assert {pod.pool.name for pod in part.plan.pods} <= pools
         assert part.whole_pools == {name for name in pools if users[name] == 1}
-        assert "default" not in part.plan.namespaces
+        assert all(name.startswith(f"sim-{run}-") for name in part.plan.namespaces)
         assert {pod.namespace for pod in part.plan.pods} <= set(part.plan.namespaces)
 
 
@@ -52,7 +52,8 @@ def test_a_pool_is_kept_to_the_runs_nodes_and_keeps_its_own_selectors(plan_of):
     (share,) = shares(plan_of(SCENARIO), 1)
     specs = {pool.ref.name: pool.spec for pool in share.plan.pools}
     assert specs["wide"].node_selector.match_labels == {RUN_LABEL: share.run}
-    assert specs["eager"].node_selector.match_labels == {"rack": "a", RUN_LABEL: share.run}
+    assert specs["eager"].node_selector.match_labels == {f"{PREFIX}zone": "zone-1", RUN_LABEL: share.run}
+    assert [specs["eager"].node_selector.matches(n.labels) for n in share.plan.nodes[:2]] == [False, True]
     assert specs["narrow"].device_selector.include.inventory_ids == (
         f"sim-{share.run}-node-00004-0000:20:00.0",
     )
