@@ -9,6 +9,7 @@ from gpuplane.api.core import NODE, POD
 from gpuplane.api.device import GPU_DEVICE, Device, DeviceState, MigSupport
 from gpuplane.api.node_state import GPU_NODE_STATE, Report
 from gpuplane.api.pool import Pool, PoolRef
+from gpuplane.controllers.sharing import share_parts
 from gpuplane.kube.client import Client, Scope
 from gpuplane.kube.informer import Informer
 from gpuplane.kube.pools import PoolCache
@@ -23,7 +24,7 @@ class Cache:
         # These two may start a moment behind, which at worst flips a taint or a condition until the watch
         # catches up. The rest must be current: an object that seemed to be missing could move a GPU.
         self.node_states = Informer(client, GPU_NODE_STATE, from_server_cache=True)
-        self.devices = Informer(client, GPU_DEVICE, from_server_cache=True)
+        self.devices = Informer(client, GPU_DEVICE, from_server_cache=True, compact=share_parts)
         self.pools = PoolCache(client)
         self.pods = Informer(client, POD, Scope(labels=names.POOL_LABEL))
         self.informers: list[Informer[Any]] = [

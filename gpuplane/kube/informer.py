@@ -76,16 +76,24 @@ class Informer(Generic[T]):
 
     With `from_server_cache`, lists are answered from the API server's memory, which may be a moment
     behind. That suits a large kind, as a paged list makes the server read all of it from etcd.
+    `compact` is given each object before it is kept.
     """
 
     def __init__(
-        self, client: Client, kind: Kind[T], scope: Scope = EVERYTHING, *, from_server_cache: bool = False
+        self,
+        client: Client,
+        kind: Kind[T],
+        scope: Scope = EVERYTHING,
+        *,
+        from_server_cache: bool = False,
+        compact: Callable[[T], None] | None = None,
     ) -> None:
         self.kind = kind
         self.synced = False
         self._client = client
         self._scope = scope
         self._from_server_cache = from_server_cache
+        self._compact = compact
         self._objects: dict[str, T] = {}
         self._indexes: list[Index[Any, T]] = []
         self._handlers: list[Handler[T]] = []
@@ -196,6 +204,8 @@ class Informer(Generic[T]):
         old = self._objects.get(name)
         if old and int(old.metadata.resource_version) >= int(new.metadata.resource_version):
             return
+        if self._compact:
+            self._compact(new)
         self._objects[name] = new
         self._changed(name, old, new)
 

@@ -10,6 +10,7 @@ import msgspec
 
 from gpuplane.kube.identity import ClientCertificate, CredentialsError, ExecPlugin, TokenFile, bearer
 
+_LOOPBACK = ("127.0.0.1", "::1", "localhost")
 MAX_BYTES = 8 << 20
 
 T = TypeVar("T")
@@ -95,8 +96,9 @@ class User(_Entry):
                 pem, self._content("client-key", self.client_key_data, self.client_key)
             )
         token: Headers = dict
-        if urlsplit(cluster.server).scheme == "http":
-            pass  # As with kubectl, no token travels in the clear.
+        server = urlsplit(cluster.server)
+        if server.scheme == "http" and (cluster.proxy_url or server.hostname not in _LOOPBACK):
+            pass  # No token leaves the machine in the clear.
         elif self.token_file:
             token = TokenFile(self._path(self.token_file)).headers
         elif self.token:

@@ -121,8 +121,9 @@ def test_damage_is_named_with_its_file_and_no_secret(write, case):
     assert str(path) in str(error.value) and "s3cret" not in str(error.value)
 
 
-def test_no_token_is_sent_in_the_clear(write):
-    assert from_kubeconfig(write(text(server="http://127.0.0.1:8001"))).headers() == {}
+def test_no_token_leaves_the_machine_in_the_clear(write):
+    assert from_kubeconfig(write(text(server="http://api.invalid:8001"))).headers() == {}
+    assert "Authorization" in from_kubeconfig(write(text(server="http://127.0.0.1:8001"))).headers()
 
 
 def test_of_merged_files_the_first_wins_and_each_keeps_its_own_folder(write, monkeypatch, tmp_path):
