@@ -112,7 +112,9 @@ class Kubelet:
             if not (old and old.metadata.deletion_timestamp):
                 self._stop(new)
                 self._scope.spawn(self._finish_deletion(new))
-        elif old is None and not new.status.finished:
+        elif new.status.finished:
+            self._stop(new)
+        elif old is None:
             self._pods[new.metadata.uid] = self._scope.spawn(self._run(new))
 
     def _stop(self, pod: Pod) -> None:

@@ -64,9 +64,11 @@ class RunningPod:
 
     def _seconds(self, annotation: str) -> float | None:
         text = self._pod.metadata.annotations.get(annotation)
+        if text is None:
+            return None
         with suppress(ValueError):
-            if text is None or 0 <= float(text) < 1e9:
-                return None if text is None else float(text)
+            if (seconds := float(text)) >= 0:
+                return seconds
         raise StartError(f"{annotation} must be a number of seconds, not {text!r}")
 
     async def _run_for(self, seconds: float | None) -> None:
