@@ -8,6 +8,7 @@ from agent.kubelet.directory import KubeletDirectory
 from agent.kubelet.link import GrpcKubeletLink
 from agent.metrics import NodeMetrics
 from agent.run import run_agent
+from gpuplane.kube.errors import ApiError
 from gpuplane.process.run import Process
 from gpuplane.tasks import TaskScope
 
@@ -34,11 +35,25 @@ async def serve_node(
             metrics.source = configurator
             journal.note(configurator)
 
+        unready: str | None = "waiting for the API server, or for a first look at the GPUs"
+
+        def on_report(error: ApiError | None) -> None:
+            nonlocal unready
+            if error is None:
+                unready = None
+            elif unready or error.code in (401, 403, 404):
+                unready = f"its report is not stored: {error}; check --node-name and its credentials"
+
         # A missing driver or kubelet is for conditions to tell. As unreadiness it would halt a rollout.
-        status.ready_unless(
-            lambda: None if metrics.source else "waiting for the API server, or for a first look at the GPUs"
-        )
+        status.ready_unless(lambda: unready)
         status.alive_unless(watched.stuck)
         status.before_scrape(metrics.refresh)
         status.collect(metrics.collect)
-        await run_agent(client=process.client, node=node, hardware=watched, kubelet=link, observer=observe)
+        await run_agent(
+            client=process.client,
+            node=node,
+            hardware=watched,
+            kubelet=link,
+            observer=observe,
+            on_report=on_report,
+        )

@@ -55,7 +55,8 @@ class Reporter:
     def recorded_modes(self) -> tuple[MigModeRecord, ...]:
         return _modes(self._state.get(self._node))
 
-    async def run(self, source: Configurator) -> None:
+    async def run(self, source: Configurator, on_result: Callable[[ApiError | None], None] | None) -> None:
+        """`on_result` is told whether each report is stored."""
         loop = asyncio.get_running_loop()
         failures = 0
         again_in = hold_until = None
@@ -70,8 +71,12 @@ class Reporter:
             try:
                 await self._publish(source.report())
                 failures, again_in = 0, None
+                if on_result:
+                    on_result(None)
             except ApiError as error:
                 log.warning("reporting on %s: %s", self._node, error)
+                if on_result:
+                    on_result(error)
                 failures += 1
                 again_in = self._client.clock.jitter(backoff(failures, first=0.25, most=10))
 

@@ -13,6 +13,7 @@ from agent.reporter import Reporter
 from gpuplane.api import names
 from gpuplane.api.pool import Backend
 from gpuplane.kube.client import Client
+from gpuplane.kube.errors import ApiError
 from gpuplane.tasks import TaskScope
 
 # Longer than the gap between a busy controller's writes to one node, so that they make one pass.
@@ -27,10 +28,12 @@ async def run_agent(
     hardware: GpuHardware,
     kubelet: KubeletLink,
     observer: Callable[[Configurator], None] | None = None,
+    on_report: Callable[[ApiError | None], None] | None = None,
 ) -> None:
     """Runs until cancelled. Serving never waits on a write, so it goes on while the API server is away.
 
-    `observer` is called after each pass, and whenever the kubelet has been told something.
+    `observer` is called after each pass, and whenever the kubelet has been told something. `on_report` is
+    called with the result of each attempt to report.
     """
     changes = Debouncer(quiet=QUIET_SECONDS, at_most=LONGEST_WAIT_SECONDS)
     async with TaskScope() as scope:
@@ -51,7 +54,7 @@ async def run_agent(
         configurator = Configurator(hardware, {Backend.DEVICE_PLUGIN: engine}, reporter.recorded_modes())
         try:
             again_in = await configurator.reconcile(wish_for, reporter.recorded_modes())
-            scope.spawn(reporter.run(configurator))
+            scope.spawn(reporter.run(configurator, on_report))
             while True:
                 on_outcome()
                 await changes.wait(again_in)

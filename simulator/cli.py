@@ -29,7 +29,7 @@ gpuplane sim run scale-100k --json report.json
 
 gpuplane sim run my-fleet.yaml --seed 7 -o json
 
-gpuplane sim run lab --kubeconfig staging.conf --shard 0/2
+gpuplane sim run my-fleet.yaml --kubeconfig staging.conf --shard 0/2
 """
 
 UP_EXAMPLES = """Examples:
@@ -81,7 +81,7 @@ def run(
         str | None, typer.Option(metavar="I/N", help="With --kubeconfig: run part I of N, counted from 0.")
     ] = None,
 ) -> None:
-    """Run a scenario on virtual time. Exits 1 if an invariant is violated, and 2 on a bad scenario."""
+    """Run a scenario, on virtual time or in a real cluster. Exits 1 on a violation, and 2 on bad input."""
     part = (0, 1) if shard is None else _parse_shard(shard, kubeconfig)
     errors = ProgressConsole()
     _stop_on_signals(show_cursor=errors.is_interactive)

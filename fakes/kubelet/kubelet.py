@@ -144,10 +144,11 @@ class Kubelet:
     def _readiness(self, pod: Pod) -> dict[str, Any]:
         """For kubectl and Kubernetes' controllers. The message stands in for a log, as there is none."""
         grants = self.devices.bookings[pod.metadata.uid].grants
+        started = {"startedAt": self._client.clock.timestamp()}
         return {
             "conditions": [READY],
             "containerStatuses": [
-                {"name": container.name, "ready": True, "state": {"running": {}}}
+                {"name": container.name, "ready": True, "state": {"running": started}}
                 for container in pod.spec.containers
             ],
             "message": " ".join(f"{key}={value}" for g in grants for key, value in g.envs.items()) or None,

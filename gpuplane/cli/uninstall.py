@@ -24,7 +24,7 @@ app = typer.Typer()
 
 
 class Output(StrEnum):
-    TEXT = "text"
+    TABLE = "table"
     JSON = "json"
 
 
@@ -40,7 +40,7 @@ def _fail(message: str, status: int) -> NoReturn:
     raise typer.Exit(status)
 
 
-def _script(outcome: "Outcome", kubectl: Sequence[str], *, dry_run: bool) -> Iterator[str]:
+def _script(outcome: "Outcome", server: str, kubectl: Sequence[str], *, dry_run: bool) -> Iterator[str]:
     """For people to read, and for a shell to run."""
     from gpuplane.uninstall.release import commands
     from gpuplane.uninstall.removal import abridged
@@ -49,7 +49,7 @@ def _script(outcome: "Outcome", kubectl: Sequence[str], *, dry_run: bool) -> Ite
     if dry_run:
         notes += ["This is a dry run: nothing was changed.", *abridged(outcome.blockers)]
     elif not outcome.finished:
-        notes.append(f"Left: {outcome.remaining}.")
+        notes += [f"Left: {outcome.remaining}.", *abridged(outcome.blockers)]
     elif outcome.mig_modes_checked:
         notes.append("No GPU is in a pool, and no MIG change or taint is left. The chart can be removed.")
         if offered := outcome.remaining.gpus_offered:
@@ -64,7 +64,9 @@ def _script(outcome: "Outcome", kubectl: Sequence[str], *, dry_run: bool) -> Ite
             f"These Pods keep their GPUs until they end: {', '.join(abridged(outcome.running_pods))}"
         )
     if outcome.undo:
-        notes.append("With gpuplane installed, these commands undo the release:")
+        notes.append(
+            f"With gpuplane installed, and kubectl set to {server}, these commands undo the release:"
+        )
     # An agent's message may have several lines, and none may become a command.
     yield from (f"# {line}" for note in notes for line in note.splitlines())
     yield from commands(outcome.undo, kubectl)
@@ -83,7 +85,7 @@ def uninstall(
         float, typer.Option(help="Stop after this long.", metavar="DURATION", parser=_parse_seconds)
     ] = "30m",  # type: ignore[assignment]  # It goes through the parser.
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask, even on a terminal.")] = False,
-    output: Annotated[Output, typer.Option("--output", "-o", help="The form of the result.")] = Output.TEXT,
+    output: Annotated[Output, typer.Option("--output", "-o", help="The form of the result.")] = Output.TABLE,
 ) -> None:
     """Release every GPU, wait for its MIG mode to be restored, and remove gpuplane's taints and finalizers.
 
@@ -112,6 +114,7 @@ def uninstall(
         credentials = like_kubectl(kubeconfig, context)
         if not (dry_run or yes) and sys.stdin and sys.stdin.isatty():
             typer.confirm(f"Take every GPU at {credentials.server} out of its pool?", abort=True, err=True)
+        progress(f"The cluster is {credentials.server}")
         outcome = asyncio.run(run())
     except CredentialsError as error:
         _fail(str(error), 2)
@@ -126,7 +129,7 @@ def uninstall(
         if output is Output.JSON:
             typer.echo(msgspec.json.format(msgspec.json.encode(outcome)))
         else:
-            typer.echo("\n".join(_script(outcome, kubectl, dry_run=dry_run)))
+            typer.echo("\n".join(_script(outcome, credentials.server, kubectl, dry_run=dry_run)))
     if not (dry_run or outcome.finished):
         for line in removal.abridged(outcome.blockers):
             progress(line)

@@ -143,7 +143,9 @@ class _Removal:
         return Remaining(
             gpus_to_release=sum(map(needs_release, holdings.devices.values())),
             gpus_in_pools=sum(device.status.pool_ref is not None for device in holdings.devices.values()),
-            gpus_offered=sum(gpu.offer is not None for report in reports for gpu in report.gpus),
+            gpus_offered=sum(
+                bool(gpu.offer and not gpu.offer.obstacle) for report in reports for gpu in report.gpus
+            ),
             mig_modes=sum(len(report.original_mig_modes) for report in reports),
             tainted_nodes=len(holdings.tainted_nodes()),
             finalized_objects=sum(1 for _ in holdings.finalized()),

@@ -69,7 +69,7 @@ def run_on_cluster(plan: Plan, kubeconfig: Path, shard: Shard, console: Console)
     share = share_of(plan, shard)
     if len(share.plan.nodes) > (most := most_nodes()):
         _fail(f"the limit on open files allows {most:,} nodes; raise it, or split the fleet with --shard", 2)
-    say(f"{len(share.plan.nodes):,} fake nodes join {access.server}, labelled {share.selector}")
+    say(f"checking {access.server}")
     if plan.document.scenario.settings != ControllerSettings():
         say("the scenario's `settings` do not apply: the cluster's controller has its own")
     logging.getLogger().addHandler(_ToConsole(say))

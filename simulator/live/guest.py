@@ -52,7 +52,8 @@ class Guest(Actors):
         for pool in self._plan.pools:
             if pool.ref.name in taken:
                 raise self._plan.document.error(
-                    pool.place, f"the cluster already has a pool named {pool.ref.name}; rename this one"
+                    pool.place,
+                    f"the cluster already has a pool named {pool.ref.name}; rename it in a copy",
                 )
         if left := await self._client.list(_NODE, Scope(labels=self._share.selector)):
             await self._require_abandoned(left[0].metadata.name)

@@ -37,6 +37,7 @@ async def visit(
             await guest.look_around()
         except ApiError as error:
             raise Unwelcome(str(error)) from None
+        say(f"{len(share.plan.nodes):,} fake nodes join, labelled {share.selector}")
         nodes = FakeNodes(client, guest_pods=share.selector)
         play = Play(client, share.plan, guest, nodes, selector=share.selector, whole_pools=share.whole_pools)
         playing = asyncio.create_task(_play(play, show))

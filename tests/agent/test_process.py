@@ -19,7 +19,7 @@ from fakes.kubelet.kubelet import Kubelet
 from fakes.nvml.machine import Machine, slot_address
 from fakes.nvml.models import MODELS
 from gpuplane.api import names
-from gpuplane.api.core import NAMESPACE, POD
+from gpuplane.api.core import NAMESPACE, NODE, POD
 from gpuplane.api.device import GPU_DEVICE
 from gpuplane.api.node_state import GPU_NODE_STATE
 from gpuplane.api.pool import GPU_POOL
@@ -108,6 +108,13 @@ class Node:
                 return response.status, await response.text()
         except aiohttp.ClientConnectionError:
             return None
+
+    def readiness(self, status, saying=""):
+        async def answers():
+            answer = await self.get("/readyz")
+            return answer and answer[0] == status and saying in answer[1]
+
+        return eventually(answers)
 
     async def metrics(self, name):
         families = text_string_to_metric_families((await self.get("/metrics"))[1])
@@ -213,7 +220,8 @@ async def test_a_missing_kubelet_is_named_by_the_device_and_the_agent_stays_read
     node.start_agent()
     await node.assign(0)
     assert "pod-resources/kubelet.sock" in message(await node.assigned(0, "KubeletUnavailable"), "Assigned")
-    assert (await node.get("/readyz"))[0] == (await node.get("/metrics"))[0] == 200
+    await node.readiness(200)
+    assert (await node.get("/metrics"))[0] == 200
 
     await node.front.start()
     node.front.directory.registration.unlink()
@@ -228,7 +236,7 @@ async def test_without_a_driver_it_is_ready_says_so_and_recovers_when_one_arrive
 
     node.start_agent("--host-root", host.root, hardware="nvml")
     await driver("DriverMissing")
-    assert (await node.get("/readyz"))[0] == 200
+    await node.readiness(200)
     for metric in ("gpuplane_agent_driver_ready", "gpuplane_agent_toolkit_ready"):
         assert await node.metrics(metric) == [({}, 0)]
 
@@ -256,6 +264,13 @@ async def test_sigterm_stops_it_cleanly_while_nvml_hangs(node, host):
     assert (await node.get("/metrics"))[0] == 200
     assert await node.stop_agent() == 0
     assert (node.logged()[-2:], len(node.units())) == (["stopping", "stopped"], 2)
+
+
+async def test_it_is_not_ready_until_its_node_exists(node):
+    node.start_agent("--node-name", f"{node.name}-late")
+    await node.readiness(503, "not found; check --node-name")
+    await node.client.create(NODE, NODE.manifest(f"{node.name}-late"))
+    await node.readiness(200)
 
 
 async def test_it_is_alive_but_not_ready_until_the_api_server_answers(node):
