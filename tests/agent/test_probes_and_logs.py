@@ -20,6 +20,7 @@ from fakes.nvml.library import FakeNvml
 from fakes.nvml.machine import Machine
 from fakes.nvml.models import MODELS
 from gpuplane.api import names
+from gpuplane.api.core import NODE
 from gpuplane.clock import Clock
 from gpuplane.kube.client import Client
 from gpuplane.process.run import Process
@@ -33,6 +34,7 @@ async def test_it_is_not_alive_while_nvml_is_stuck_and_ready_after_its_first_pas
     server, status = ApiServer(clock=Clock(), rng=random.Random(1)), Status()
     client = Client(server.connect(User("admin")), clock=Clock())
     await install_crds(client)
+    await client.create(NODE, NODE.manifest("n1"))
     machine, released = Machine("n1", MODELS["T4"], 1), threading.Event()
     nvml = FakeNvml(machine)
     nvml.nvmlSystemGetDriverVersion = lambda: released.wait() and "1.0"
