@@ -13,7 +13,7 @@ from collections.abc import Iterable
 
 import psutil
 
-from benchmarks.cluster import failover, idle_agent, latency, leader_cache
+from benchmarks.cluster import failover, idle_agent, latency, leader_cache, watches
 from benchmarks.cluster.fleet import Fleet, plan_for
 from benchmarks.cluster.threads import in_thread
 from benchmarks.cluster.usage import cpu_seconds, peak_bytes
@@ -28,6 +28,8 @@ from simulator.live.installation import Installation, LocalPod
 from simulator.live.realtime import most_nodes, run_in_real_time
 from testbed.waiting import eventually
 
+# Whole agents that stay while the fleet fills. Each makes every later write to a device dearer.
+STAYING_AGENTS = 1000
 # An agent's watches are a connection each: three, and one more on a node with two pools.
 CONNECTIONS_PER_AGENT = 3.1
 # For requests in flight, and the agents' idle connections.
@@ -62,7 +64,7 @@ class Benchmark:
             self._note(await idle_agent.measure(installation, client))
             async with TaskScope() as scope:
                 fleet = Fleet(installation, client, plan_for(self._gpus, plane.folder), scope)
-                await self._fill(fleet, client)
+                await self._fill(fleet, client, scope)
                 # The collector's pauses over this many agents would count as the cluster's.
                 gc.freeze()
                 self._note(await latency.measure(fleet))
@@ -71,7 +73,7 @@ class Benchmark:
         finally:
             await transport.close()
 
-    async def _fill(self, fleet: Fleet, client: Client) -> None:
+    async def _fill(self, fleet: Fleet, client: Client, lasting: TaskScope) -> None:
         began = time.perf_counter()
 
         async def show_progress() -> None:
@@ -93,20 +95,27 @@ class Benchmark:
 
         async with TaskScope() as scope:
             scope.spawn(show_progress())
-            await fleet.converge(agents=self._agents)
+            await fleet.converge(agents=min(STAYING_AGENTS, self._agents))
             minutes = (time.perf_counter() - began) / 60
             self._note(
                 [
                     Figure("GPUs assigned", fleet.states[DeviceState.ASSIGNED], at_least=self._gpus),
                     Figure("Minutes from nothing until then", minutes),
                     Figure("Agents that stay", len(fleet.staying)),
-                    Figure("Watches open at the API server", await in_thread(self._open_watches)),
                     Figure("Controller until then: cores", _cpu(self._controller) / 60 / minutes),
                 ]
             )
+            others = fleet.plan.nodes[: self._agents - len(fleet.staying)]
+            await watches.open_watches(client, fleet, others, lasting)
             await fleet.create_pods()
             await eventually(pools_are_true, within=600)
         self._note([Figure("Restarts of the controller", self._restarts, at_most=0), *self._usage()])
+        self._note(
+            [
+                Figure("Agents whose watches are open", self._agents),
+                Figure("Watches open at the API server", await in_thread(self._open_watches)),
+            ]
+        )
 
     def _open_watches(self) -> float:
         metrics = self._installation.plane.run("kubectl", "get", "--raw", "/metrics").splitlines()
@@ -136,7 +145,7 @@ def _say(text: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gpus", type=int, default=100_000, help="a multiple of 1,000")
-    parser.add_argument("--agents", type=int, help="how many stay; default: as many as the machine holds")
+    parser.add_argument("--agents", type=int, help="how many watch at the end; default: all that fit")
     parser.add_argument(
         "--keep", action="store_true", help="afterwards, keep the API server until interrupted"
     )

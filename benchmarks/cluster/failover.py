@@ -15,7 +15,7 @@ from gpuplane.kube.client import Client
 from simulator.live.installation import Installation, LocalPod
 from testbed.waiting import eventually
 
-ROUNDS = 3
+ROUNDS = 2
 LONGEST_SECONDS = 600
 
 

@@ -1,7 +1,7 @@
 """Takes a fleet from nothing to Assigned, with real agents in this process under their own tokens.
 
 A machine cannot hold the watches of 12,500 agents. So each of the first nodes' agents stops once its
-GPUs are Assigned, and the last ones all stay. There are no kubelet watches or heartbeats, and no scheduler.
+GPUs are Assigned, and the last ones stay. There are no kubelet watches or heartbeats, and no scheduler.
 """
 
 import asyncio
