@@ -32,7 +32,8 @@ log:
 controller:
   replicas: 2
   resources:
-    requests: {cpu: 200m, memory: 256Mi}
+    # Enough for 100,000 GPUs. A standby must have the same room, as it may lead next.
+    requests: {cpu: 250m, memory: 512Mi}
     limits: {memory: 1Gi}
   metricsPort: 8080
   priorityClassName: system-cluster-critical
@@ -47,8 +48,8 @@ controller:
 webhook:
   replicas: 2
   resources:
-    requests: {cpu: 100m, memory: 128Mi}
-    limits: {memory: 512Mi}
+    requests: {cpu: 100m, memory: 96Mi}
+    limits: {memory: 256Mi}
   # The API server calls servicePort, which leads to the Pods' port.
   servicePort: 443
   port: 9443
