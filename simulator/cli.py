@@ -8,7 +8,6 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -17,7 +16,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from gpuplane.cli.streams import ProgressConsole, results
+from gpuplane.cli.streams import Output, OutputOption, ProgressConsole, fail, results
 from simulator.scenario import catalog
 from simulator.scenario.source import ScenarioError
 
@@ -45,14 +44,6 @@ app = typer.Typer(
     epilog=RUN_EXAMPLES,
     no_args_is_help=True,
 )
-
-
-class Output(StrEnum):
-    TABLE = "table"
-    JSON = "json"
-
-
-OutputOption = Annotated[Output, typer.Option("--output", "-o", help="What to print on standard output.")]
 
 
 ScenarioArgument = Annotated[
@@ -178,8 +169,7 @@ def _bad_input() -> Iterator[None]:
     try:
         yield
     except ScenarioError as error:
-        typer.echo(f"error: {error}", err=True)
-        raise typer.Exit(2) from None
+        fail(error, 2)
 
 
 def _parse_shard(text: str, kubeconfig: Path | None) -> tuple[int, int]:

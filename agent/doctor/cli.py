@@ -2,12 +2,12 @@
 
 import json
 import platform
-from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
 import typer
 
 from agent import options
+from gpuplane.cli.streams import Output, OutputOption, results
 
 if TYPE_CHECKING:
     from rich.table import Table
@@ -28,20 +28,13 @@ _STYLES = {"ok": "green", "missing": "bold red", "skipped": "dim"}
 app = typer.Typer()
 
 
-class Output(StrEnum):
-    TABLE = "table"
-    JSON = "json"
-
-
 @app.command("doctor", epilog=EXAMPLES)
 def doctor(
     hardware: options.HardwareOption = "nvml",
     kubelet_dir: options.KubeletDirOption = options.KUBELET_DIR,
     host_root: options.HostRootOption = options.HOST_ROOT,
     driver_roots: options.DriverRootsOption = None,
-    output: Annotated[
-        Output, typer.Option("--output", "-o", help="What to print on standard output.")
-    ] = Output.TABLE,
+    output: OutputOption = Output.TABLE,
 ) -> None:
     """On a GPU node or in the agent's Pod: tell what is missing, and exit 1 if anything is. Read-only."""
     directory = options.kubelet_directory(kubelet_dir)
@@ -49,7 +42,6 @@ def doctor(
     options.quiet_grpc()
 
     from agent.doctor.checks import Result, examine
-    from gpuplane.cli.streams import results
 
     findings = examine(backend, directory)
     well = all(finding.result is not Result.MISSING for finding in findings)

@@ -46,9 +46,9 @@ class MountedHost:
 def resolve_below(root: Path, path: Path) -> Path:
     """Follow links as if `root` were `/`. The kernel would follow an absolute one out of it."""
     done: list[str] = []
-    todo, links = str(path).split("/"), 0
-    while todo:
-        part = todo.pop(0)
+    ahead, links = str(path).split("/"), 0
+    while ahead:
+        part = ahead.pop(0)
         if part == "..":
             del done[-1:]
         elif part not in ("", "."):
@@ -60,7 +60,7 @@ def resolve_below(root: Path, path: Path) -> Path:
                 done.append(part)
             else:
                 links += 1
-                todo[:0] = target.split("/")
+                ahead[:0] = target.split("/")
                 if target.startswith("/"):
                     done.clear()
     return root.joinpath(*done)

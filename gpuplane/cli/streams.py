@@ -5,10 +5,24 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TextIO, cast
+from enum import StrEnum
+from typing import Annotated, NoReturn, TextIO, cast
 
 import typer
 from rich.console import Console
+
+
+class Output(StrEnum):
+    TABLE = "table"
+    JSON = "json"
+
+
+OutputOption = Annotated[Output, typer.Option("--output", "-o", help="What to print on standard output.")]
+
+
+def fail(problem: object, status: int) -> NoReturn:
+    typer.echo(f"error: {problem}", err=True)
+    raise typer.Exit(status) from None
 
 
 def _discard(stream: TextIO) -> None:
@@ -53,5 +67,4 @@ def results() -> Iterator[Console]:
     except OSError as error:
         _discard(sys.stdout)
         if not isinstance(error, BrokenPipeError):
-            typer.echo(f"error: standard output: {error.strerror}", err=True)
-            raise typer.Exit(1) from None
+            fail(f"standard output: {error.strerror}", 1)

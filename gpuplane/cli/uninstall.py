@@ -4,11 +4,12 @@ import asyncio
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+from gpuplane.cli.streams import Output, OutputOption, ProgressConsole, fail, results
 
 if TYPE_CHECKING:
     from gpuplane.uninstall.removal import Outcome
@@ -23,21 +24,11 @@ gpuplane uninstall --context lab --timeout 1h > undo.sh && helm uninstall gpupla
 app = typer.Typer()
 
 
-class Output(StrEnum):
-    TABLE = "table"
-    JSON = "json"
-
-
 def _parse_seconds(text: str) -> float:
     match = re.fullmatch(r"(\d{1,6}(?:\.\d+)?)([smh]?)", text, re.ASCII)
     if not match or not float(match[1]):
         raise typer.BadParameter(f"{text!r} is not a duration above zero, such as 90s, 15m or 1h")
     return float(match[1]) * {"m": 60, "h": 3600}.get(match[2], 1)
-
-
-def _fail(message: str, status: int) -> NoReturn:
-    typer.echo(f"error: {message}", err=True)
-    raise typer.Exit(status)
 
 
 def _script(outcome: "Outcome", server: str, kubectl: Sequence[str], *, dry_run: bool) -> Iterator[str]:
@@ -85,7 +76,7 @@ def uninstall(
         float, typer.Option(help="Stop after this long.", metavar="DURATION", parser=_parse_seconds)
     ] = "30m",  # type: ignore[assignment]  # It goes through the parser.
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask, even on a terminal.")] = False,
-    output: Annotated[Output, typer.Option("--output", "-o", help="The form of the result.")] = Output.TABLE,
+    output: OutputOption = Output.TABLE,
 ) -> None:
     """Release every GPU, wait for its MIG mode to be restored, and remove gpuplane's taints and finalizers.
 
@@ -95,7 +86,6 @@ def uninstall(
     """
     import msgspec
 
-    from gpuplane.cli.streams import ProgressConsole, results
     from gpuplane.kube.credentials import like_kubectl
     from gpuplane.kube.errors import ApiError
     from gpuplane.kube.identity import CredentialsError
@@ -117,11 +107,11 @@ def uninstall(
         progress(f"The cluster is {credentials.server}")
         outcome = asyncio.run(run())
     except CredentialsError as error:
-        _fail(str(error), 2)
+        fail(str(error), 2)
     except ApiError as error:
-        _fail(f"cannot read the cluster at {credentials.server}: {error}", 1)
+        fail(f"cannot read the cluster at {credentials.server}: {error}", 1)
     except TimeoutError:
-        _fail(f"the cluster at {credentials.server} was not read within --timeout; nothing was changed", 1)
+        fail(f"the cluster at {credentials.server} was not read within --timeout; nothing was changed", 1)
 
     flags = {"--kubeconfig": kubeconfig and kubeconfig.absolute(), "--context": context}
     kubectl = ["kubectl", *(f"{flag}={value}" for flag, value in flags.items() if value)]
@@ -133,4 +123,4 @@ def uninstall(
     if not (dry_run or outcome.finished):
         for line in removal.abridged(outcome.blockers):
             progress(line)
-        _fail(f"not finished; keep the chart, and run this again. Left: {outcome.remaining}", 1)
+        fail(f"not finished; keep the chart, and run this again. Left: {outcome.remaining}", 1)

@@ -7,13 +7,12 @@ import signal
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import NoReturn
 
 import typer
 from rich.console import Console
 from rich.text import Text
 
-from gpuplane.cli.streams import results
+from gpuplane.cli.streams import fail, results
 from gpuplane.controllers.settings import ControllerSettings
 from gpuplane.kube import credentials
 from gpuplane.kube.errors import ApiError
@@ -33,11 +32,6 @@ from simulator.live.workspace import BadFolder, Workspace, workspace
 from simulator.report import Report
 from simulator.run import Progress
 from simulator.scenario.plan import Plan
-
-
-def _fail(problem: object, status: int) -> NoReturn:
-    typer.echo(f"error: {problem}", err=True)
-    raise typer.Exit(status)
 
 
 def _speaker(console: Console) -> Callable[[str], None]:
@@ -63,12 +57,12 @@ def run_on_cluster(plan: Plan, kubeconfig: Path, shard: Shard, console: Console)
     try:
         access = credentials.from_kubeconfig(kubeconfig)
     except CredentialsError as error:
-        _fail(error, 2)
+        fail(error, 2)
     if shard.of > len(plan.nodes):
-        _fail(f"--shard: {shard.of} shards are more than the fleet's {len(plan.nodes)} nodes", 2)
+        fail(f"--shard: {shard.of} shards are more than the fleet's {len(plan.nodes)} nodes", 2)
     share = share_of(plan, shard)
     if len(share.plan.nodes) > (most := most_nodes()):
-        _fail(f"the limit on open files allows {most:,} nodes; raise it, or split the fleet with --shard", 2)
+        fail(f"the limit on open files allows {most:,} nodes; raise it, or split the fleet with --shard", 2)
     say(f"checking {access.server}")
     if plan.document.scenario.settings != ControllerSettings():
         say("the scenario's `settings` do not apply: the cluster's controller has its own")
@@ -77,7 +71,7 @@ def run_on_cluster(plan: Plan, kubeconfig: Path, shard: Shard, console: Console)
         with display.live_progress(share.plan, console, "time") as show:
             outcome = run_in_real_time(visit(access, share, show=show, say=say))
     except Unwelcome as error:
-        _fail(error, 1)
+        fail(error, 1)
     if outcome.report is None:
         say("interrupted; no report was written")
         raise typer.Exit(128 + outcome.signal)
@@ -87,7 +81,7 @@ def run_on_cluster(plan: Plan, kubeconfig: Path, shard: Shard, console: Console)
 def bring_up(plan: Plan, root: Path, console: Console) -> None:
     say = _speaker(console)
     if len(plan.nodes) > (most := most_nodes()):
-        _fail(f"the limit on open files allows {most:,} nodes; raise it, or use a smaller fleet", 2)
+        fail(f"the limit on open files allows {most:,} nodes; raise it, or use a smaller fleet", 2)
     for number in stop_signals():
         signal.signal(number, signal.default_int_handler)
     try:
@@ -118,9 +112,9 @@ def bring_up(plan: Plan, root: Path, console: Console) -> None:
 
             run_in_real_time(_until_signal(cluster.run(show=show, on_ready=on_ready)))
     except BadFolder as error:
-        _fail(error, 2)
+        fail(error, 2)
     except (Unavailable, ProgramFailed, Unsettled, ApiError) as error:
-        _fail(error, 1)
+        fail(error, 1)
     say("stopped")
 
 

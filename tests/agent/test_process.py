@@ -6,7 +6,7 @@ import os
 import random
 import sys
 import uuid
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
 import aiohttp
@@ -28,11 +28,10 @@ from gpuplane.controllers.manager import run_controller
 from gpuplane.controllers.settings import ControllerSettings
 from gpuplane.kube.client import Client
 from gpuplane.tasks import TaskScope
-from simulator.live.binaries import Unavailable
-from simulator.live.control_plane import WITHOUT_CONTROLLERS, control_plane
 from simulator.live.programs import Program, free_port
-from testbed.waiting import eventually, install_crds
+from testbed.waiting import eventually
 from tests.support import manifests
+from tests.support.bare_plane import bare_plane
 from tests.support.cluster import condition, message
 from tests.support.opener import Opener
 
@@ -43,18 +42,7 @@ GPUPLANE = Path(sys.executable).with_name("gpuplane")
 
 @pytest.fixture(scope="module")
 def plane():
-    with ExitStack() as stack:
-        try:
-            plane = stack.enter_context(control_plane(flags=WITHOUT_CONTROLLERS))
-        except Unavailable as error:
-            pytest.skip(str(error))
-
-        async def prepare():
-            transport = plane.transport()
-            await install_crds(Client(transport, clock=Clock()))
-            await transport.close()
-
-        asyncio.run(prepare())
+    with bare_plane() as plane:
         yield plane
 
 

@@ -1,11 +1,10 @@
 """Each test here runs twice: against the in-memory API server, and against a real one with etcd."""
 
-import asyncio
 import random
 import ssl
 import uuid
 from base64 import b64encode
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from urllib.parse import quote
 
 import pytest
@@ -23,11 +22,10 @@ from gpuplane.kube.client import Client
 from gpuplane.kube.errors import ApiError
 from gpuplane.tasks import TaskScope
 from simulator.install import create_all
-from simulator.live.binaries import Unavailable
-from simulator.live.control_plane import WITHOUT_CONTROLLERS, control_plane
 from simulator.live.programs import free_port
 from testbed.waiting import eventually, install_crds
 from tests.support import manifests
+from tests.support.bare_plane import bare_plane
 from tests.support.opener import Opener
 
 SIDES = ["fake", pytest.param("real", marks=pytest.mark.real)]
@@ -153,18 +151,7 @@ class RealApi(Api):
 
 @pytest.fixture(scope="session")
 def plane():
-    with ExitStack() as stack:
-        try:
-            plane = stack.enter_context(control_plane(flags=WITHOUT_CONTROLLERS))
-        except Unavailable as error:
-            pytest.skip(str(error))
-
-        async def prepare():
-            transport = plane.transport()
-            await install_crds(Client(transport, clock=Clock()))
-            await transport.close()
-
-        asyncio.run(prepare())
+    with bare_plane() as plane:
         plane.start_controller_manager("garbage-collector-controller")
         plane.webhook_port, plane.admission_installed = free_port(), None
         yield plane
