@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator
 from fakes.apiserver.filters import Filter
 from fakes.apiserver.storage import Storage
 from fakes.apiserver.table import Record, Table, Watcher, encode
+from fakes.apiserver.traffic import Traffic
 from gpuplane.kube.errors import api_error
 from gpuplane.kube.transport import RawEvent, Request
 
@@ -50,7 +51,7 @@ class Reads:
         return b'{"metadata":%b,"items":[%b]}' % (encode(metadata), items)
 
     async def watch(
-        self, table: Table, request: Request, *, open_watchers: dict[Watcher, None]
+        self, table: Table, request: Request, *, open_watchers: dict[Watcher, None], traffic: Traffic
     ) -> AsyncGenerator[list[RawEvent], None]:
         """Runs until its time is up, or until the caller takes it out of `open_watchers` and wakes it."""
         loop = asyncio.get_running_loop()
@@ -67,6 +68,7 @@ class Reads:
             if request.query.get("allowWatchBookmarks") == "true":
                 bookmark = {"metadata": {"resourceVersion": str(self._storage.version)}}
                 watcher.events.append(("BOOKMARK", encode(bookmark)))
+                traffic.deliveries -= 1
             watcher.wake()
 
         timer = loop.call_later(int(request.query.get("timeoutSeconds", 1800)), expire)
@@ -74,6 +76,7 @@ class Reads:
             while watcher in open_watchers:
                 if watcher.events:
                     events, watcher.events = watcher.events, []
+                    traffic.deliveries += len(events)
                     yield events
                     del events
                 elif expired:

@@ -10,6 +10,7 @@ from fakes.apiserver.admission import Admission, User
 from fakes.apiserver.reads import Reads
 from fakes.apiserver.storage import Storage
 from fakes.apiserver.table import Table, Watcher
+from fakes.apiserver.traffic import Traffic
 from fakes.apiserver.writes import Writes, stored_record
 from gpuplane.api.core import NAMESPACE
 from gpuplane.clock import Clock
@@ -34,6 +35,8 @@ class ApiServer:
         )
         # Told of each write as it arrives, whether or not it then succeeds.
         self.on_write: Callable[[User, Request], None] | None = None
+        # By user name.
+        self.traffic: dict[str, Traffic] = {}
         self._reads = Reads(self.storage)
         self._writes = Writes(self.storage, self.admission, clock=clock, rng=rng)
         self.storage.put(namespaces, NAMESPACE.manifest("default", metadata={"uid": "default"}), None)
@@ -66,9 +69,9 @@ class ApiServer:
             raise api_error(400, "BadRequest", str(error)) from error
 
     def watch(
-        self, request: Request, open_watchers: dict[Watcher, None]
+        self, request: Request, open_watchers: dict[Watcher, None], traffic: Traffic
     ) -> AsyncGenerator[list[RawEvent], None]:
-        return self._reads.watch(self._table(request), request, open_watchers=open_watchers)
+        return self._reads.watch(self._table(request), request, open_watchers=open_watchers, traffic=traffic)
 
     def _table(self, request: Request) -> Table:
         table = self.storage.tables.get(request.kind.plural)
@@ -84,6 +87,8 @@ class MemoryTransport:
         self._connected = True
         self._failures: list[ApiError] = []
         self._watchers: dict[Watcher, None] = {}
+        self._traffic = server.traffic.setdefault(user.name, Traffic())
+        self._listed: tuple[int, ...] = ()
 
     def fail_next(self, error: ApiError) -> None:
         self._failures.append(error)
@@ -99,6 +104,12 @@ class MemoryTransport:
     async def send(self, request: Request) -> bytes:
         await asyncio.sleep(LATENCY_SECONDS)
         self._check_connection()
+        if request.verb == "get":
+            self._traffic.reads += 1
+        elif request.verb == "list":
+            self._count_list(request)
+        else:
+            self._traffic.writes += 1
         return await self._server.handle(self._user, request)
 
     async def stream(self, request: Request) -> AsyncGenerator[bytes, None]:
@@ -106,7 +117,22 @@ class MemoryTransport:
 
     def watch(self, request: Request) -> AsyncGenerator[list[RawEvent], None]:
         self._check_connection()
-        return self._server.watch(request, self._watchers)
+        self._traffic.watches += 1
+        return self._server.watch(request, self._watchers, self._traffic)
+
+    def _count_list(self, request: Request) -> None:
+        query = request.query
+        if "continue" in query:
+            return
+        self._traffic.lists += 1
+        # Only the hash is kept, as a fleet has some 50,000 of these.
+        listed = hash(
+            (request.kind.plural, request.namespace, query.get("labelSelector"), query.get("fieldSelector"))
+        )
+        if listed in self._listed:
+            self._traffic.relists += 1
+        else:
+            self._listed += (listed,)
 
     def _check_connection(self) -> None:
         if not self._connected:
