@@ -10,10 +10,12 @@ import sys
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextvars import Context, copy_context
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, ClassVar, TypeVar
 
 import msgspec
 import simpy
+from simpy.events import NORMAL
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +39,9 @@ class _Call(msgspec.Struct):
     callback: Callable[..., object] | None
     args: tuple[Any, ...]
     context: Context
+    # With these two it passes for a SimPy event, which spares making one for each timer.
+    callbacks: tuple[Callable[["_Call"], None]] | None = None
+    _ok: ClassVar[bool] = True
 
     def cancel(self) -> None:
         """SimPy cannot withdraw an event, so a cancelled timer is skipped when its time comes."""
@@ -48,6 +53,10 @@ class VirtualLoop(asyncio.AbstractEventLoop):
         self._environment = simpy.Environment()
         self._now = 0.0
         self._ready: deque[_Call] = deque()
+        self._when_due = (self._ready.append,)
+        # asyncio calls both for every future, and these cost a fraction of a method.
+        self.create_future = partial(asyncio.Future, loop=self)  # type: ignore[method-assign]
+        self.get_debug = bool  # type: ignore[method-assign]
 
     def run(self, main: Coroutine[Any, Any, T], tick: Callable[[], None] = lambda: None) -> T:
         """Until `main` ends. Time then stands still for the other tasks, and the next call carries on."""
@@ -69,32 +78,27 @@ class VirtualLoop(asyncio.AbstractEventLoop):
             sys.set_asyncgen_hooks(*hooks)
 
     def _run_until_done(self, task: asyncio.Task[Any], tick: Callable[[], None]) -> None:
-        ready, steps = self._ready, 0
-        while ready or not task.done():
-            if not ready:
-                self._advance()
-                continue
-            call = ready.popleft()
-            if call.callback:
-                call.context.run(call.callback, *call.args)
-            steps += 1
-            if steps == STEPS_PER_TICK:
-                steps = 0
-                tick()
+        ready, environment, steps = self._ready, self._environment, 0
+        while True:
+            while ready:
+                call = ready.popleft()
+                if call.callback:
+                    call.context.run(call.callback, *call.args)
+                steps += 1
+                if steps == STEPS_PER_TICK:
+                    steps = 0
+                    tick()
+            if task.done():
+                return
+            try:
+                environment.step()
+            except simpy.core.EmptySchedule:
+                raise Deadlock(f"nothing can happen after {self._now:g} virtual seconds") from None
+            self._now = environment.now
 
     def _close_generator(self, generator: AsyncGenerator[Any, Any]) -> None:
         if self.is_running():
             self.create_task(generator.aclose())
-
-    def _advance(self) -> None:
-        try:
-            self._environment.step()
-        except simpy.core.EmptySchedule:
-            raise Deadlock(f"nothing can happen after {self._now:g} virtual seconds") from None
-        self._now = self._environment.now
-
-    def _fire(self, event: simpy.Event) -> None:
-        self._ready.append(event.value)  # type: ignore[arg-type]
 
     def time(self) -> float:
         return self._now
@@ -112,8 +116,8 @@ class VirtualLoop(asyncio.AbstractEventLoop):
     def call_later(  # type: ignore[override]
         self, delay: float, callback: Callable[..., object], *args: Any, context: Context | None = None
     ) -> _Call:
-        call = _Call(callback, args, copy_context() if context is None else context)
-        simpy.Timeout(self._environment, delay if delay > 0 else 0, call).callbacks.append(self._fire)
+        call = _Call(callback, args, copy_context() if context is None else context, self._when_due)
+        self._environment.schedule(call, NORMAL, delay if delay > 0 else 0)  # type: ignore[arg-type]
         return call
 
     def call_at(  # type: ignore[override]
@@ -137,17 +141,11 @@ class VirtualLoop(asyncio.AbstractEventLoop):
         self.call_soon(call)
         return future
 
-    def create_future(self) -> asyncio.Future[Any]:
-        return asyncio.Future(loop=self)
-
     def create_task(self, coro: Any, **options: Any) -> asyncio.Task[Any]:
         return asyncio.Task(coro, loop=self, **options)
 
     def call_exception_handler(self, context: dict[str, Any]) -> None:
         log.error("%s", context["message"], exc_info=context.get("exception"))
-
-    def get_debug(self) -> bool:
-        return False
 
     def is_running(self) -> bool:
         return asyncio._get_running_loop() is self

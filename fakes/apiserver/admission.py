@@ -3,18 +3,18 @@
 import asyncio
 import base64
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from functools import cached_property
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import msgspec
 
 from fakes.apiserver.cel import CelError, Expression
 from fakes.apiserver.patches import apply_patch
+from fakes.apiserver.record import decode, encode
 from fakes.apiserver.resources import Json, Resource
-from fakes.apiserver.table import decode, encode
 from gpuplane.api.selectors import LabelSelector
 from gpuplane.kube.errors import ApiError, api_error
-from gpuplane.kube.transport import JSON_PATCH
+from gpuplane.kube.transport import JSON_PATCH, Request
 
 # A webhook server: it takes a path and an AdmissionReview, and returns one.
 Service = Callable[[str, bytes], Awaitable[bytes]]
@@ -24,6 +24,9 @@ WEBHOOK_SECONDS = 0.001
 
 _CODES = {"Forbidden": 403, "Unauthorized": 401, "Invalid": 422}
 
+# Several gates state the same condition, and can share its answers.
+_expression = lru_cache(maxsize=256)(Expression)
+
 
 class User(NamedTuple):
     name: str
@@ -31,48 +34,38 @@ class User(NamedTuple):
 
 
 class Attempt:
-    """One write, as admission sees it."""
+    """One write, as admission sees it. `variables` are CEL's, with the objects as JSON."""
+
+    __slots__ = ("namespace", "variables")
 
     def __init__(
         self,
         user: User,
         operation: str,
         resource: Resource,
-        subresource: str,
-        new: Json | None,
-        old: Json | None,
+        request: Request,
+        new: bytes | None,
+        old: bytes | None,
         *,
-        dry_run: bool = False,
+        name: str = "",
     ) -> None:
-        self.user = user
-        self.operation = operation
-        self.resource = resource
-        self.subresource = subresource
-        self.new = new
-        self.old = old
-        self.dry_run = dry_run
-        self.metadata: Json = (new or old or {})["metadata"]
-
-    @cached_property
-    def request(self) -> Json:
-        resource = self.resource
-        version = {"group": resource.group, "version": resource.version}
-        fields = {
-            "kind": {**version, "kind": resource.kind},
-            "resource": {**version, "resource": resource.plural},
-            "subResource": self.subresource,
-            "name": self.metadata.get("name"),
-            "namespace": self.metadata.get("namespace"),
-            "operation": self.operation,
-            "userInfo": {
-                "username": self.user.name,
-                **({"extra": self.user.extra} if self.user.extra else {}),
-            },
+        """`name` is the object's, where the request's path has none."""
+        group, version = resource.group, resource.version
+        described: Json = {
+            "dryRun": "dryRun" in request.query,
+            "kind": {"group": group, "version": version, "kind": resource.kind},
+            "resource": {"group": group, "version": version, "resource": resource.plural},
+            "operation": operation,
+            "userInfo": {"username": user.name, "extra": user.extra} if user.extra else {"username": user.name},
         }
-        return {"dryRun": self.dry_run, **{key: value for key, value in fields.items() if value}}
-
-    def variables(self) -> Json:
-        return {"object": self.new, "oldObject": self.old, "request": self.request}
+        if request.subresource:
+            described["subResource"] = request.subresource
+        if name := name or request.name:
+            described["name"] = name
+        self.namespace = request.namespace if resource.namespaced else None
+        if self.namespace:
+            described["namespace"] = self.namespace
+        self.variables: Json = {"object": new, "oldObject": old, "request": described}
 
 
 class _Gate:
@@ -85,7 +78,8 @@ class _Gate:
         self._rules = rules
         self._namespaces = msgspec.convert(scope.get("namespaceSelector", {}), LabelSelector)
         self._objects = msgspec.convert(scope.get("objectSelector", {}), LabelSelector)
-        self._conditions = [Expression(c["expression"]) for c in config.get("matchConditions", ())]
+        self._any_namespace, self._any_object = self._namespaces.empty, self._objects.empty
+        self._conditions = [_expression(c["expression"]) for c in config.get("matchConditions", ())]
 
     def covers(self, resource: Resource, subresource: str, operation: str) -> bool:
         plural = resource.plural
@@ -99,21 +93,25 @@ class _Gate:
         )
 
     def selects(self, attempt: Attempt, namespace_labels: Mapping[str, str] | None) -> bool:
-        if namespace_labels is not None and not self._namespaces.matches(namespace_labels):
+        if not (namespace_labels is None or self._any_namespace or self._namespaces.matches(namespace_labels)):
             return False
-        if not self._objects.empty and not any(
-            obj and self._objects.matches(obj["metadata"].get("labels", {}))
-            for obj in (attempt.new, attempt.old)
+        variables = attempt.variables
+        if not self._any_object and not any(
+            raw and self._objects.matches(decode(raw)["metadata"].get("labels", {}))
+            for raw in (variables["object"], variables["oldObject"])
         ):
             return False
-        return all(condition.evaluate(attempt.variables()) for condition in self._conditions)
+        for condition in self._conditions:  # noqa: SIM110 - runs for most writes
+            if not condition.evaluate(variables):
+                return False
+        return True
 
 
 class _Policy(_Gate):
     def __init__(self, name: str, spec: Json) -> None:
         super().__init__(name, spec, spec["matchConstraints"], spec["matchConstraints"]["resourceRules"])
         self._validations = [
-            (Expression(v["expression"]), Expression(v["messageExpression"]), v.get("reason", "Invalid"))
+            (_expression(v["expression"]), _expression(v["messageExpression"]), v.get("reason", "Invalid"))
             for v in spec["validations"]
         ]
 
@@ -121,8 +119,8 @@ class _Policy(_Gate):
         try:
             if self.selects(attempt, namespace_labels):
                 for expression, message, reason in self._validations:
-                    if expression.evaluate(attempt.variables()) is not True:
-                        raise self._denial(reason, message.evaluate(attempt.variables()))
+                    if expression.evaluate(attempt.variables) is not True:
+                        raise self._denial(reason, message.evaluate(attempt.variables))
         except CelError as error:
             if self.fails_closed:
                 raise self._denial("Invalid", str(error)) from error
@@ -137,6 +135,10 @@ class Chain(NamedTuple):
     mutating: list[_Gate]
     policies: list[_Policy]
     validating: list[_Gate]
+
+    @property
+    def judges(self) -> bool:
+        return bool(self.policies or self.validating)
 
 
 class Admission:
@@ -154,20 +156,20 @@ class Admission:
         self._all = None
         self._chains.clear()
 
-    async def mutate(self, attempt: Attempt) -> None:
-        """Patches `attempt.new`. A webhook that asks is called again if a later one changed the object."""
+    async def mutate(self, chain: Chain, attempt: Attempt) -> Json:
+        """The object, patched. A webhook that asks is called again if a later one changed the object."""
         called: list[_Gate] = []
         outdated: list[_Gate] = []
-        for webhook in self._chain(attempt).mutating:
+        for webhook in chain.mutating:
             if await self._mutate_by(webhook, attempt):
                 outdated = list(called)
             if webhook.config.get("reinvocationPolicy") == "IfNeeded":
                 called.append(webhook)
         for webhook in outdated:
             await self._mutate_by(webhook, attempt)
+        return decode(attempt.variables["object"])
 
-    async def validate(self, attempt: Attempt) -> None:
-        chain = self._chain(attempt)
+    async def validate(self, chain: Chain, attempt: Attempt) -> None:
         for policy in chain.policies:
             policy.enforce(attempt, self._labels(attempt))
         for webhook in chain.validating:
@@ -175,12 +177,13 @@ class Admission:
 
     async def _mutate_by(self, webhook: _Gate, attempt: Attempt) -> bool:
         patch = (await self._call(webhook, attempt)).get("patch")
-        if patch and attempt.new:
-            attempt.new = apply_patch(attempt.new, base64.b64decode(patch), JSON_PATCH)
+        if patch:
+            patched = apply_patch(decode(attempt.variables["object"]), base64.b64decode(patch), JSON_PATCH)
+            attempt.variables["object"] = encode(patched)
         return bool(patch)
 
     def _labels(self, attempt: Attempt) -> Mapping[str, str] | None:
-        return self._namespace_labels(attempt.metadata["namespace"]) if attempt.resource.namespaced else None
+        return None if attempt.namespace is None else self._namespace_labels(attempt.namespace)
 
     async def _call(self, webhook: _Gate, attempt: Attempt) -> Json:
         try:
@@ -206,7 +209,9 @@ class Admission:
             raise ConnectionError(f"no endpoints available for service {address['name']}")
         self._reviews += 1
         uid = str(self._reviews)
-        request = {"uid": uid, **attempt.request, "object": attempt.new, "oldObject": attempt.old}
+        request = {"uid": uid, **attempt.variables["request"]}
+        for name in ("object", "oldObject"):
+            request[name] = msgspec.Raw(attempt.variables[name] or b"null")
         review = encode({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "request": request})
         async with asyncio.timeout(webhook.config.get("timeoutSeconds", 10)):
             response: Json = decode(await service(address["path"], review))["response"]
@@ -215,8 +220,8 @@ class Admission:
             raise ValueError("the response is for another request")
         return response
 
-    def _chain(self, attempt: Attempt) -> Chain:
-        key = attempt.resource, attempt.subresource, attempt.operation
+    def chain(self, resource: Resource, subresource: str, operation: str) -> Chain:
+        key = resource, subresource, operation
         if key not in self._chains:
             self._all = self._all or self._load()
             gates: list[Any] = [[gate for gate in group if gate.covers(*key)] for group in self._all]

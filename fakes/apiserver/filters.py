@@ -16,7 +16,7 @@ _SET = re.compile(r"([^\s!=(),]+)\s+(in|notin)\s*\(([^()]*)\)")
 
 
 class Filter:
-    __slots__ = ("anchor", "requirements")
+    __slots__ = ("anchor", "only_anchor", "requirements")
 
     def __init__(self, *, namespace: str, labels: str, fields: str, selectable: tuple[str, ...]) -> None:
         self.requirements = [*parse_labels(labels), *_parse_fields(fields, selectable)]
@@ -27,6 +27,7 @@ class Filter:
             ((r.key, r.values[0]) for r in self.requirements if r.operator == "In" and len(r.values) == 1),
             None,
         )
+        self.only_anchor = len(self.requirements) == (self.anchor is not None)
 
     def matches(self, attributes: Mapping[str, str]) -> bool:
         for requirement in self.requirements:  # noqa: SIM110 - runs for each delivery

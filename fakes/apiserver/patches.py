@@ -6,19 +6,23 @@ import jsonpatch
 import jsonpointer
 import msgspec
 
+from fakes.apiserver.record import decode, encode
 from fakes.apiserver.resources import Json
 from gpuplane.kube.errors import api_error
 from gpuplane.kube.transport import JSON_PATCH, MERGE_PATCH
 
+_decode_keys = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_OBJECT, _NULL = b"{n"
+
 
 def apply_patch(target: Json, body: bytes, content_type: str) -> Json:
-    """`target` is used up: pass a copy that nothing else holds."""
+    """`target` is left as it is. After a merge patch, the result shares its unchanged parts."""
     patch = msgspec.json.decode(body)
     if content_type == MERGE_PATCH:
         patched = _merge(target, patch)
     elif content_type == JSON_PATCH:
         try:
-            patched = jsonpatch.apply_patch(target, patch, in_place=True)
+            patched = jsonpatch.apply_patch(decode(encode(target)), patch, in_place=True)
         except (jsonpatch.JsonPatchException, jsonpointer.JsonPointerException) as error:
             raise api_error(422, "Invalid", f"the patch cannot be applied: {error}") from error
     else:
@@ -28,13 +32,26 @@ def apply_patch(target: Json, body: bytes, content_type: str) -> Json:
     return patched
 
 
-def _merge(target: Any, patch: Any) -> Any:
-    if not isinstance(patch, dict):
+def merge_unparsed(target: bytes | msgspec.Raw | None, patch: msgspec.Raw) -> Any:
+    """A merge patch that parses only the objects on its way, and gives something to encode."""
+    if memoryview(patch)[0] != _OBJECT:
         return patch
-    merged = target if isinstance(target, dict) else {}
+    merged: Json = _decode_keys(target) if target and memoryview(target)[0] == _OBJECT else {}
+    for key, value in _decode_keys(patch).items():
+        if memoryview(value)[0] == _NULL:
+            merged.pop(key, None)
+        else:
+            merged[key] = merge_unparsed(merged.get(key), value)
+    return merged
+
+
+def _merge(target: Any, patch: Any) -> Any:
+    if type(patch) is not dict:
+        return patch
+    merged = target.copy() if type(target) is dict else {}
     for key, value in patch.items():
         if value is None:
             merged.pop(key, None)
         else:
-            merged[key] = _merge(merged.get(key), value)
+            merged[key] = _merge(merged.get(key), value) if type(value) is dict else value
     return merged

@@ -1,8 +1,11 @@
 """The resources that the server serves: a few of Kubernetes' own, and one for each CRD created."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+from fakes.apiserver.compiled import compile_schema
 from fakes.apiserver.schema import Schema
 from gpuplane.api import core
 from gpuplane.api.meta import Kind
@@ -21,12 +24,13 @@ class Resource:
     selectable: tuple[str, ...] = ()
     # Only a custom resource has one.
     schema: Schema | None = None
+    decode_status: Callable[[Any], Any] | None = None
 
-    @property
+    @cached_property
     def group(self) -> str:
         return self.api_version.rpartition("/")[0]
 
-    @property
+    @cached_property
     def version(self) -> str:
         return self.api_version.rpartition("/")[2]
 
@@ -63,6 +67,8 @@ def built_in() -> list[Resource]:
 def from_definition(crd: Json) -> Resource:
     spec = crd["spec"]
     [version] = spec["versions"]
+    source = version["schema"]["openAPIV3Schema"]
+    schema, status = Schema(source), source["properties"].get("status")
     return Resource(
         f"{spec['group']}/{version['name']}",
         spec["names"]["kind"],
@@ -70,5 +76,7 @@ def from_definition(crd: Json) -> Resource:
         namespaced=spec["scope"] == "Namespaced",
         has_status="status" in version.get("subresources", {}),
         selectable=tuple(field["jsonPath"].lstrip(".") for field in version.get("selectableFields", ())),
-        schema=Schema(version["schema"]["openAPIV3Schema"]),
+        schema=schema,
+        # A rule at the root may read the status too.
+        decode_status=compile_schema(status) if status and not schema.has_rules else None,
     )

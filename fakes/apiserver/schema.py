@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from copy import deepcopy
 from typing import Any
 
-import msgspec
-
 from fakes.apiserver.cel import CelError, Expression
+from fakes.apiserver.compiled import go_pattern
 
 # A field's path, and what is wrong with it.
 Fault = tuple[str, str]
@@ -33,11 +32,9 @@ class Schema:
         element = source.get("items") or source.get("additionalProperties")
         self._element = Schema(element) if element else None
         self._bounded = any(keyword in source for keyword in _BOUNDS)
-        # In Go, `$` does not match before a final newline.
-        self._pattern = re.compile(re.sub(r"\$$", r"\\Z", source["pattern"])) if "pattern" in source else None
+        self._pattern = re.compile(go_pattern(source["pattern"])) if "pattern" in source else None
         self._rules = [(Expression(rule["rule"]), rule["message"]) for rule in source.get(_RULES, ())]
-        # A fleet sends the same lists, such as a model's MIG table, many times in a row.
-        self._last_valid_list = b""
+        self.has_rules = bool(self._rules)
         # An object with no declared fields is `metadata`, which the server checks by itself.
         self._plain = not (self._properties or self._element or self._bounded or self._rules)
 
@@ -46,6 +43,8 @@ class Schema:
 
         What equals `old` is passed over, as the real server lets an unchanged field stand.
         """
+        if value is old:
+            return []
         if value.__class__ is not self._type:
             return [("", f"Invalid value: {value!r}: must be of type {self._source['type']}")]
         if value == old:
@@ -54,8 +53,6 @@ class Schema:
         if self._type is dict:
             self._apply_to_fields(value, old or _NOTHING, faults)
         elif self._element:
-            if msgspec.json.encode(value) == self._last_valid_list:
-                return []
             for index, item in enumerate(value):
                 if found := self._element.apply(item, old[index] if old and index < len(old) else None):
                     faults += [(f"[{index}]{path}", text) for path, text in found]
@@ -63,8 +60,6 @@ class Schema:
             faults += [("", text) for text in self._out_of_bounds(value)]
         if self._rules and not faults:
             faults += [("", text) for text in self._broken_rules(value, old)]
-        if self._type is list and not (faults or self._rules):
-            self._last_valid_list = msgspec.json.encode(value)
         return faults
 
     def _apply_to_fields(self, value: dict[str, Any], old: dict[str, Any], faults: list[Fault]) -> None:

@@ -1,10 +1,12 @@
 """All tables under one resource version, and what follows from a change: new kinds, and deletions."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from fakes.apiserver.filters import FIELD
+from fakes.apiserver.record import Parts, Record, decode
 from fakes.apiserver.resources import Json, built_in, from_definition
-from fakes.apiserver.table import Table, decode
+from fakes.apiserver.table import Table
 from gpuplane.api.meta import object_key
 from gpuplane.clock import Clock
 
@@ -28,13 +30,14 @@ class Storage:
         records = self.tables[plural].records
         return (decode(records[key].raw) for key in sorted(records))
 
-    def put(self, table: Table, obj: Json, old: Json | None) -> bytes:
+    def put(self, table: Table, obj: Json, old: Json | None, parts: Parts | None = None) -> bytes:
+        """`parts` spares encoding `obj` again."""
         metadata, key = obj["metadata"], key_of(obj)
         if metadata.get("deletionGracePeriodSeconds") == 0 and not metadata.get("finalizers"):
             raw = table.records[key].raw
             self._remove(table, obj)
             return raw
-        raw = self._commit(table, key, obj)
+        raw = self._commit(table, key, obj, parts)
         if old is None:
             self._live_uids.add(metadata["uid"])
             if table.resource.kind == "CustomResourceDefinition":
@@ -46,6 +49,10 @@ class Storage:
                 self._dependents.setdefault(owner["uid"], {})[table, key] = None
             self._collect(table, obj)
         return raw
+
+    def put_status(self, table: Table, old: Record, parts: Parts, status: Any) -> bytes:
+        self.version += 1
+        return table.commit_status(old, parts, status, self.version)
 
     def delete(self, table: Table, obj: Json, grace: int | None = None) -> None:
         """Remove it, or only mark it while a finalizer or a running Pod's kubelet has a say."""
@@ -63,11 +70,11 @@ class Storage:
             }
             self.put(table, {**obj, "metadata": metadata | marks}, obj)
 
-    def _commit(self, table: Table, key: str, obj: Json | None) -> bytes:
+    def _commit(self, table: Table, key: str, obj: Json | None, parts: Parts | None = None) -> bytes:
         self.version += 1
-        if table.resource.api_version.startswith("admissionregistration."):
+        if table.resource.group == "admissionregistration.k8s.io":
             self._on_admission_change()
-        return table.commit(key, obj, self.version)
+        return table.commit(key, obj, self.version, parts)
 
     def _remove(self, table: Table, obj: Json) -> None:
         metadata = obj["metadata"]

@@ -3,10 +3,14 @@
 import asyncio
 from collections import deque
 from itertools import takewhile
+from typing import Any
 
 import msgspec
 
 from fakes.apiserver.filters import FIELD, Filter
+from fakes.apiserver.record import Parts, Record
+from fakes.apiserver.record import decode as decode
+from fakes.apiserver.record import encode as encode
 from fakes.apiserver.resources import Json, Resource
 from gpuplane.kube.errors import api_error
 from gpuplane.kube.transport import RawEvent
@@ -15,19 +19,6 @@ from gpuplane.kube.transport import RawEvent
 HISTORY = 10_000
 
 _ABSENT: Json = {}
-
-encode = msgspec.json.Encoder().encode
-decode = msgspec.json.Decoder(Json).decode
-
-
-class Record(msgspec.Struct, frozen=True, gc=False):
-    """Kept as JSON: a fraction of a dict's memory, and nobody can change it in place."""
-
-    key: str
-    version: int
-    raw: bytes
-    # Its labels and selectable fields.
-    attributes: dict[str, str]
 
 
 class Change(msgspec.Struct, frozen=True, gc=False):
@@ -45,22 +36,24 @@ class Watcher:
         self.waiter: asyncio.Future[None] | None = None
 
     def notice(self, change: Change) -> None:
+        old, new, matches = change.old, change.new, self.filter.matches
+        self.tell(change, old is not None and matches(old.attributes), new is not None and matches(new.attributes))
+
+    def tell(self, change: Change, matched: bool, matches: bool) -> None:
         """An object that starts or stops matching is added or deleted, as far as this watcher knows."""
-        old, new = change.old, change.new
-        was = old is not None and self.filter.matches(old.attributes)
-        if new and self.filter.matches(new.attributes):
-            self.events.append(("MODIFIED" if was else "ADDED", new.raw))
-        elif old and was:
-            last = decode(old.raw)
-            last["metadata"]["resourceVersion"] = str(change.version)
-            self.events.append(("DELETED", encode(last)))
+        if matches and change.new:
+            self.events.append(("MODIFIED" if matched else "ADDED", change.new.raw))
+        elif matched and change.old:
+            self.events.append(("DELETED", change.old.parts().at(change.version)))
         else:
             return
-        self.wake()
+        if self.waiter:
+            self.wake()
 
     def wake(self) -> None:
-        if self.waiter and not self.waiter.done():
-            self.waiter.set_result(None)
+        waiter, self.waiter = self.waiter, None
+        if waiter and not waiter.done():
+            waiter.set_result(None)
 
 
 class Table:
@@ -69,6 +62,7 @@ class Table:
         self.records: dict[str, Record] = {}
         paths = ("metadata.name", "metadata.namespace", *resource.selectable)
         self._fields = [(FIELD + path, path.split(".")) for path in paths]
+        self._status_fields = [(name, path[1:]) for name, path in self._fields if path[0] == "status"]
         self._history: deque[Change] = deque()
         self._forgotten_up_to = 0
         # Both by attribute, then by its value. An index is built when a list first needs it.
@@ -87,24 +81,24 @@ class Table:
     def count(self, field: str, value: str) -> int:
         return len(self._index(FIELD + field).get(value, ()))
 
-    def commit(self, key: str, obj: Json | None, version: int) -> bytes:
+    def commit(self, key: str, obj: Json | None, version: int, parts: Parts | None = None) -> bytes:
         """Store `obj`, or remove the key if it is None, and tell the watchers."""
-        old, new = self.records.get(key), None
+        old = self.records.get(key)
         if obj is None:
             del self.records[key]
-        else:
-            obj["metadata"]["resourceVersion"] = str(version)
-            attributes = self._attributes(obj)
-            if old and old.attributes == attributes:
-                attributes = old.attributes
-            new = self.records[key] = Record(key, version, encode(obj), attributes)
-        change = Change(version, old, new)
-        self._history.append(change)
-        if len(self._history) > HISTORY:
-            self._forgotten_up_to = self._history.popleft().version
-        self._reindex(key, old, new)
-        self._notify(change)
-        return new.raw if new else b"{}"
+            self._announce(key, Change(version, old, None))
+            return b"{}"
+        return self._store(key, old, version, parts or Parts.of(obj), self._attributes(obj, old))
+
+    def commit_status(self, old: Record, parts: Parts, status: Any, version: int) -> bytes:
+        """`status` is what `parts` has, as a struct."""
+        attributes = old.attributes.copy()
+        for attribute, path in self._status_fields:
+            value = status
+            for step in path:
+                value = value and getattr(value, step)
+            attributes[attribute] = str(value) if value else ""
+        return self._store(old.key, old, version, parts, attributes)
 
     def subscribe(self, watcher: Watcher, *, after: int | None) -> None:
         if after is None:
@@ -129,13 +123,44 @@ class Table:
         self._history.clear()
         self._forgotten_up_to = up_to
 
-    def _attributes(self, obj: Json) -> dict[str, str]:
+    def _store(self, key: str, old: Record | None, version: int, parts: Parts, attributes: dict[str, str]) -> bytes:
+        if old:
+            key = old.key
+            if old.attributes == attributes:
+                attributes = old.attributes
+        new = self.records[key] = Record(key, version, parts.at(version), attributes, len(parts.status))
+        self._announce(key, Change(version, old, new))
+        return new.raw
+
+    def _announce(self, key: str, change: Change) -> None:
+        self._history.append(change)
+        if len(self._history) > HISTORY:
+            self._forgotten_up_to = self._history.popleft().version
+        old, new = change.old, change.new
+        if self._indexes and not (old and new and old.attributes is new.attributes):
+            self._reindex(key, old, new)
+        for attribute, by_value in self._watchers.items():
+            before = old.attributes.get(attribute) if old else None
+            after = new.attributes.get(attribute) if new else None
+            for value in (after,) if before == after else (before, after):
+                for watcher in by_value.get(value, ()):
+                    if watcher.filter.only_anchor:
+                        watcher.tell(change, old is not None and before == value, new is not None and after == value)
+                    else:
+                        watcher.notice(change)
+
+    def _attributes(self, obj: Json, old: Record | None) -> dict[str, str]:
         attributes = dict(obj["metadata"].get("labels") or ())
+        unparsed = old if type(obj.get("status")) is msgspec.Raw else None
         for attribute, path in self._fields:
+            if unparsed and path[0] == "status":
+                attributes[attribute] = unparsed.attributes[attribute]
+                continue
             value = obj
             for step in path:
-                value = value.get(step) or _ABSENT
-            attributes[attribute] = "" if value is _ABSENT else str(value)
+                if not (value := value.get(step, _ABSENT)):
+                    break
+            attributes[attribute] = str(value) if value else ""
         return attributes
 
     def _index(self, attribute: str) -> dict[str | None, dict[str, None]]:
@@ -157,12 +182,3 @@ class Table:
                     del index[before]
             if new:
                 index.setdefault(after, {})[key] = None
-
-    def _notify(self, change: Change) -> None:
-        old, new = change.old, change.new
-        for attribute, by_value in self._watchers.items():
-            before = old.attributes.get(attribute) if old else None
-            after = new.attributes.get(attribute) if new else None
-            for value in (after,) if before == after else (before, after):
-                for watcher in by_value.get(value, ()):
-                    watcher.notice(change)

@@ -13,6 +13,7 @@ from gpuplane.kube.errors import api_error
 _label_name = re.compile(DNS_LABEL).fullmatch
 _subdomain_name = re.compile(DNS_SUBDOMAIN).fullmatch
 _valid_key = lru_cache(maxsize=1024)(is_label_key)
+_valid_value = lru_cache(maxsize=1024)(is_label_value)
 
 
 def fill_in_defaults(resource: Resource, obj: Json) -> None:
@@ -62,7 +63,7 @@ def _metadata_faults(resource: Resource, metadata: Json, old: Json) -> Iterator[
             for key, value in entries.items():
                 if not (_valid_key(key) and isinstance(value, str)):
                     yield f"metadata.{field}", f"Invalid value: {key!r}"
-                elif field == "labels" and not is_label_value(value):
+                elif field == "labels" and not _valid_value(value):
                     yield "metadata.labels", f"Invalid value: {value!r}"
 
 

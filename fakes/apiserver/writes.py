@@ -1,22 +1,24 @@
 """Create, update, patch, bind and delete."""
 
 import random
-import uuid
 
-from fakes.apiserver.admission import Admission, Attempt, User
+from fakes.apiserver.admission import Admission, Attempt, Chain, User
 from fakes.apiserver.patches import apply_patch
+from fakes.apiserver.record import Parts, Record, decode, encode
 from fakes.apiserver.resources import Json, Resource
+from fakes.apiserver.status_writes import plain_status_write
 from fakes.apiserver.storage import Storage, key_of
-from fakes.apiserver.table import Record, Table, decode, encode
+from fakes.apiserver.table import Table
 from fakes.apiserver.validation import fill_in_defaults, validate
 from gpuplane.api.meta import object_key
 from gpuplane.clock import Clock
 from gpuplane.kube.errors import ApiError, api_error
-from gpuplane.kube.transport import Request
+from gpuplane.kube.transport import JSON_PATCH, Request
 
 # No client can set these.
 _SERVER_METADATA = (
     "uid",
+    "resourceVersion",
     "creationTimestamp",
     "generation",
     "deletionTimestamp",
@@ -50,44 +52,65 @@ class Writes:
         obj = decode(request.body)
         _place(resource, obj, request)
         fill_in_defaults(resource, obj)
-        dry_run = "dryRun" in request.query
-        mutation = Attempt(user, "CREATE", resource, "", obj, None, dry_run=dry_run)
-        await self._admission.mutate(mutation)
-        obj = mutation.new or obj
+        chain = self._admission.chain(resource, "", "CREATE")
+        if chain.mutating:
+            name = obj["metadata"].get("name", "")
+            attempt = Attempt(user, "CREATE", resource, request, encode(obj), None, name=name)
+            obj = await self._admission.mutate(chain, attempt)
         self._initialise(resource, obj)
         validate(resource, obj, None)
-        await self._admission.validate(Attempt(user, "CREATE", resource, "", obj, None, dry_run=dry_run))
+        if chain.judges:
+            attempt = Attempt(user, "CREATE", resource, request, encode(obj), None, name=obj["metadata"]["name"])
+            await self._admission.validate(chain, attempt)
         if key_of(obj) in table.records:
             raise api_error(409, "AlreadyExists", f'{resource} "{obj["metadata"]["name"]}" already exists')
-        return encode(obj) if dry_run else self._storage.put(table, obj, None)
+        return encode(obj) if "dryRun" in request.query else self._storage.put(table, obj, None)
 
     async def change(self, user: User, table: Table, request: Request) -> bytes:
         """An update or a patch."""
         resource = table.resource
         if request.subresource not in ("", "status" if resource.has_status else ""):
             raise api_error(404, "NotFound", f"{resource} has no subresource {request.subresource}")
+        chain = self._admission.chain(resource, request.subresource, "UPDATE")
         while True:
             record = stored_record(table, request)
-            old = decode(record.raw)
-            if request.verb == "update":
-                sent = decode(request.body)
+            plain = request.subresource and not chain.mutating and plain_status_write(resource, record, request)
+            if plain:
+                parts, status = plain
             else:
-                sent = apply_patch(decode(record.raw), request.body, request.content_type)
-            _place(resource, sent, request)
-            _check_preconditions(resource, request, sent["metadata"], old["metadata"])
-            attempt = Attempt(user, "UPDATE", resource, request.subresource, sent, old)
-            await self._admission.mutate(attempt)
-            attempt.new = new = _permitted_part(resource, request.subresource, attempt.new or sent, old)
-            validate(resource, new, old)
-            await self._admission.validate(attempt)
+                new, old = await self._changed(user, chain, resource, record, request)
+                parts = Parts.of(new)
+            if chain.judges:
+                attempt = Attempt(user, "UPDATE", resource, request, parts.at(record.version), record.raw)
+                await self._admission.validate(chain, attempt)
             # A webhook may have taken long enough for another write to land.
             if table.records.get(record.key) is record:
                 break
-        if new == old:
-            return record.raw
+        if plain:
+            unchanged = len(parts.status) == record.status_length and parts == record.parts()
+            return record.raw if unchanged else self._storage.put_status(table, record, parts, status)
+        return record.raw if new == old else self._storage.put(table, new, old, parts)
+
+    async def _changed(
+        self, user: User, chain: Chain, resource: Resource, record: Record, request: Request
+    ) -> tuple[Json, Json]:
+        """The object as the write would leave it, and as it is."""
+        reads_status = request.subresource or request.content_type == JSON_PATCH or not resource.has_status
+        old = decode(record.raw) if reads_status or chain.mutating else record.with_raw_status()
+        if request.verb == "update":
+            sent = decode(request.body)
+        else:
+            sent = apply_patch(old, request.body, request.content_type)
+        _place(resource, sent, request)
+        _check_preconditions(resource, request, sent["metadata"], old["metadata"])
+        if chain.mutating:
+            attempt = Attempt(user, "UPDATE", resource, request, encode(sent), record.raw)
+            sent = await self._admission.mutate(chain, attempt)
+        new = _permitted_part(resource, request.subresource, sent, old)
+        validate(resource, new, old)
         if "generation" in old["metadata"] and new.get("spec") != old.get("spec"):
             new["metadata"]["generation"] += 1
-        return self._storage.put(table, new, old)
+        return new, old
 
     def bind(self, table: Table, request: Request) -> bytes:
         pod, binding = decode(stored_record(table, request).raw), decode(request.body)
@@ -106,8 +129,8 @@ class Writes:
         return b"{}"
 
     async def delete(self, user: User, table: Table, request: Request) -> bytes:
-        old = decode(stored_record(table, request).raw)
-        await self._admission.validate(Attempt(user, "DELETE", table.resource, "", None, old))
+        attempt = Attempt(user, "DELETE", table.resource, request, None, stored_record(table, request).raw)
+        await self._admission.validate(self._admission.chain(table.resource, "", "DELETE"), attempt)
         obj, options = decode(stored_record(table, request).raw), decode(request.body or b"{}")
         for field, expected in options.get("preconditions", {}).items():
             if obj["metadata"][field] != expected:
@@ -117,11 +140,12 @@ class Writes:
 
     def _initialise(self, resource: Resource, obj: Json) -> None:
         metadata = obj["metadata"]
-        for field in (*_SERVER_METADATA, "resourceVersion"):
+        for field in _SERVER_METADATA:
             metadata.pop(field, None)
         if not metadata.get("name") and "generateName" in metadata:
             metadata["name"] = metadata["generateName"][:58] + "".join(self._rng.choices(_NAME_ALPHABET, k=5))
-        metadata["uid"] = str(uuid.UUID(int=self._rng.getrandbits(128), version=4))
+        h = f"{self._rng.getrandbits(128):032x}"
+        metadata["uid"] = f"{h[:8]}-{h[8:12]}-4{h[13:16]}-8{h[17:20]}-{h[20:]}"
         metadata["creationTimestamp"] = self._clock.timestamp()
         if resource.schema:
             metadata["generation"] = 1
@@ -158,10 +182,12 @@ def _check_preconditions(resource: Resource, request: Request, sent: Json, old: 
 
 def _permitted_part(resource: Resource, subresource: str, sent: Json, old: Json) -> Json:
     """The old object, with as much of `sent` as this path may change."""
-    metadata = {key: value for key, value in sent["metadata"].items() if key not in _SERVER_METADATA}
-    metadata |= {
-        key: old["metadata"][key] for key in (*_SERVER_METADATA, "resourceVersion") if key in old["metadata"]
-    }
+    metadata, before = sent["metadata"].copy(), old["metadata"]
+    for key in _SERVER_METADATA:
+        if key in before:
+            metadata[key] = before[key]
+        elif key in metadata:
+            del metadata[key]
     if subresource:
         # Kubernetes' own kinds, unlike custom ones, let a status write change labels and annotations.
         new, status = (
