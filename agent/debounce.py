@@ -1,7 +1,6 @@
 """Turns a burst of changes into one piece of work."""
 
 import asyncio
-from contextlib import suppress
 
 
 class Debouncer:
@@ -18,17 +17,23 @@ class Debouncer:
         self._last = asyncio.get_running_loop().time()
         if self._first is None:
             self._first = self._last
-            if self._waiter and not self._waiter.done():
-                self._waiter.set_result(None)
+            self._wake()
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
 
     async def wait(self, or_after: float | None = None) -> None:
         """Until pokes have paused for `quiet` seconds or gone on for `at_most`; with none, for `or_after`."""
         loop = asyncio.get_running_loop()
         if self._first is None:
             self._waiter = loop.create_future()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(or_after):
-                    await self._waiter
+            timer = None if or_after is None else loop.call_later(or_after, self._wake)
+            try:
+                await self._waiter
+            finally:
+                if timer:
+                    timer.cancel()
         while self._first is not None:
             remaining = min(self._last + self._quiet, self._first + self._at_most) - loop.time()
             if remaining > 0.001:

@@ -15,13 +15,16 @@ from typing import Any, ClassVar, TypeVar
 
 import msgspec
 import simpy
-from simpy.events import NORMAL
+from simpy.events import NORMAL, URGENT
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 STEPS_PER_TICK = 2000
+# A timer that is due in a later stretch of this length waits outside SimPy's heap until then. A fleet has
+# 50,000 for its watches, and most others are deadlines that get cancelled; all would slow every push and pop.
+STRETCH_SECONDS = 4.0
 
 
 class Deadlock(Exception):
@@ -51,9 +54,11 @@ class _Call(msgspec.Struct):
 class VirtualLoop(asyncio.AbstractEventLoop):
     def __init__(self) -> None:
         self._environment = simpy.Environment()
+        self._schedule: Callable[[Any, Any, float], None] = self._environment.schedule
         self._now = 0.0
         self._ready: deque[_Call] = deque()
         self._when_due = (self._ready.append,)
+        self._distant: dict[float, list[tuple[float, _Call]]] = {}
         # asyncio calls both for every future, and these cost a fraction of a method.
         self.create_future = partial(asyncio.Future, loop=self)  # type: ignore[method-assign]
         self.get_debug = bool  # type: ignore[method-assign]
@@ -117,8 +122,22 @@ class VirtualLoop(asyncio.AbstractEventLoop):
         self, delay: float, callback: Callable[..., object], *args: Any, context: Context | None = None
     ) -> _Call:
         call = _Call(callback, args, copy_context() if context is None else context, self._when_due)
-        self._environment.schedule(call, NORMAL, delay if delay > 0 else 0)  # type: ignore[arg-type]
+        if delay < STRETCH_SECONDS:
+            self._schedule(call, NORMAL, delay if delay > 0 else 0)
+            return call
+        when = self._now + delay
+        start = when - when % STRETCH_SECONDS
+        if start not in self._distant:
+            self._distant[start] = []
+            opening = _Call(self._open_stretch, (start,), call.context, self._when_due)
+            self._schedule(opening, URGENT, max(0, start - self._now))
+        self._distant[start].append((when, call))
         return call
+
+    def _open_stretch(self, start: float) -> None:
+        for when, call in self._distant.pop(start):
+            if call.callback:
+                self._schedule(call, NORMAL, max(0, when - self._now))
 
     def call_at(  # type: ignore[override]
         self, when: float, callback: Callable[..., object], *args: Any, context: Context | None = None

@@ -74,12 +74,23 @@ class BoundedHardware:
     async def _call(self, subject: str, call: Callable[[], T]) -> T:
         if len(self._running) >= MOST_HUNG_CALLS:
             raise not_responding("the driver")
-        running = asyncio.get_running_loop().run_in_executor(None, call)
+        loop = asyncio.get_running_loop()
+        running, waiter = loop.run_in_executor(None, call), loop.create_future()
         self._running.append(running)
-        running.add_done_callback(self._finished)
+
+        def wake(_: object = None) -> None:
+            if running.done():
+                self._finished(running)
+            if not waiter.done():
+                waiter.set_result(None)
+
+        running.add_done_callback(wake)
+        timer = loop.call_later(self._seconds, wake)
         try:
-            async with asyncio.timeout(self._seconds):
-                return await asyncio.shield(running)
+            await waiter
+            if not running.done():
+                raise TimeoutError
+            return running.result()
         except TimeoutError:
             raise not_responding(subject) from None
         except Obstacle:
@@ -88,8 +99,7 @@ class BoundedHardware:
             log.exception("a call to %s failed", subject)
             raise unforeseen(error) from error
         finally:
-            if running.done():
-                self._finished(running)
+            timer.cancel()
 
     def _finished(self, running: asyncio.Future[Any]) -> None:
         if running in self._running:

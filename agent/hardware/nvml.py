@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 MODULE_VERSION = "/sys/module/nvidia/version"
 
 _DRIVER, _EVENTS, _TOPOLOGY = "driver", "events", "topology"
+_NOWHERE = Locality()
 _NOT_HELD = (
     pynvml.NVML_ERROR_UNINITIALIZED,
     pynvml.NVML_ERROR_DRIVER_NOT_LOADED,
@@ -42,6 +43,24 @@ def open_hardware(arguments: str, site: Site) -> HardwareBackend:
     library = NvmlLibrary(site.host_root, site.driver_roots)
     hardware = NvmlHardware(pynvml, MountedHost(site.host_root), library)
     return HardwareBackend(hardware, permissions.device_access, permissions.mig_privilege)
+
+
+class _Alone:
+    """Marks the subject of a call as busy. It is a class, as a generator would cost more than most calls."""
+
+    __slots__ = ("_busy", "_subject")
+
+    def __init__(self, busy: set[int | str], subject: int | str) -> None:
+        self._busy = busy
+        self._subject = subject
+
+    def __enter__(self) -> None:
+        if self._subject in self._busy:
+            raise not_responding("the driver" if self._subject == _DRIVER else "the GPU")
+        self._busy.add(self._subject)
+
+    def __exit__(self, *_: object) -> None:
+        self._busy.discard(self._subject)
 
 
 class NvmlHardware:
@@ -79,7 +98,7 @@ class NvmlHardware:
             self._host.read(host_facts.BOOT_ID), toolkit_problem=host_facts.toolkit_problem(self._host)
         )
         try:
-            with self._alone(_DRIVER):
+            with _Alone(self._busy, _DRIVER):
                 version, count = self._start()
         except Obstacle as obstacle:
             return survey._replace(driver_problem=obstacle.problem)
@@ -104,7 +123,10 @@ class NvmlHardware:
         self._cards.known = {uuid: card for uuid, card in self._cards.known.items() if uuid in gpus}
         localities = self._read_localities(handles)
         self._listen_to(list(handles))
-        placed = (gpu._replace(locality=localities.get(uuid, gpu.locality)) for uuid, gpu in gpus.items())
+        placed = [
+            gpu if (near := localities.get(uuid, _NOWHERE)) is gpu.locality else gpu._replace(locality=near)
+            for uuid, gpu in gpus.items()
+        ]
         return survey._replace(
             driver_version=version,
             unreadable=max(0, count - len(gpus)),
@@ -142,24 +164,14 @@ class NvmlHardware:
                 gpu.clear(mig_enabled=mig_enabled)
 
     def close(self) -> None:
-        with self._alone(_DRIVER):
+        with _Alone(self._busy, _DRIVER):
             if code := self._shut_down():
                 raise explain(code, "closing NVML failed")
 
     @contextmanager
-    def _alone(self, subject: int | str) -> Iterator[None]:
-        if subject in self._busy:
-            raise not_responding("the driver" if subject == _DRIVER else "the GPU")
-        self._busy.add(subject)
-        try:
-            yield
-        finally:
-            self._busy.discard(subject)
-
-    @contextmanager
     def _working_on(self, uuid: str, doing: str) -> Iterator[MigGpu]:
         look_up = partial(self._cards.handle_of, uuid)
-        with self._alone(uuid):
+        with _Alone(self._busy, uuid):
             try:
                 yield MigGpu(self._nvml, look_up, self._cards.profiles_of(uuid), partial(self._unheard, uuid))
             except pynvml.NVMLError as error:
@@ -180,7 +192,7 @@ class NvmlHardware:
                 deliver(HardwareEvent())
 
     def _listen_to(self, uuids: Sequence[str]) -> None:
-        with suppress(Obstacle), self._alone(_EVENTS):
+        with suppress(Obstacle), _Alone(self._busy, _EVENTS):
             self._listener.listen_to(uuids)
 
     def _start(self, *, again: bool = True) -> tuple[str, int]:
@@ -224,19 +236,17 @@ class NvmlHardware:
         """Its UUID and its handle, as far as they can be had, and the GPU or else why it does not answer."""
         nvml, uuid = self._nvml, ""
         try:
-            with self._alone(index):
+            with _Alone(self._busy, index):
                 handle = nvml.nvmlDeviceGetHandleByIndex(index)
                 uuid = nvml.nvmlDeviceGetUUID(handle)
-            with self._alone(uuid):
+            with _Alone(self._busy, uuid):
                 mode = unless(pynvml.NVML_ERROR_NOT_SUPPORTED, nvml.nvmlDeviceGetMigMode, handle)
                 card = self._cards.describe(handle, uuid, mig_capable=mode is not None)
                 mig_enabled = mode is not None and mode[0] == pynvml.NVML_DEVICE_MIG_ENABLE
                 minor = optional(nvml.nvmlDeviceGetMinorNumber, handle)
-                return (
-                    uuid,
-                    handle,
-                    Gpu(card, mig_enabled, damage(nvml, handle, mig_enabled=mig_enabled), minor),
-                )
+                fault = damage(nvml, handle, mig_enabled=mig_enabled)
+                locality = self._localities[1].get(uuid, _NOWHERE)
+                return uuid, handle, Gpu(card, mig_enabled, fault, minor, locality)
         except pynvml.NVMLError as error:
             if again:
                 return self._examine(index, again=False)
@@ -252,6 +262,6 @@ class NvmlHardware:
 
     def _read_localities(self, handles: dict[str, tuple[Any, str]]) -> dict[str, Locality]:
         if list(handles) != self._localities[0]:
-            with suppress(Obstacle), self._alone(_TOPOLOGY):
+            with suppress(Obstacle), _Alone(self._busy, _TOPOLOGY):
                 self._localities = list(handles), read_localities(self._nvml, self._host, handles)
         return self._localities[1]

@@ -6,7 +6,7 @@ import pynvml
 
 from agent.hardware.host import HostFiles, pci_class
 from agent.hardware.nvml_mig import Profile, read_profiles
-from gpuplane.api.device import Hardware, MigPlace, MigSupport, MigType, Pci
+from gpuplane.api.device import Hardware, MigPlace, MigSupport, MigType, Pci, shared_mig
 
 
 class Cards:
@@ -18,6 +18,7 @@ class Cards:
         self.places: dict[str, dict[int | None, MigPlace]] = {}
         self._nvml = nvml
         self._host = host
+        self._migs: dict[tuple[str, str, bool], MigSupport] = {}
         self._profiles: dict[tuple[str, str], tuple[Profile, ...]] = {}
 
     def profiles_of(self, uuid: str) -> tuple[Profile, ...]:
@@ -44,12 +45,14 @@ class Cards:
         device, vendor = divmod(info.pciDeviceId, 0x10000)
         pci = Pci(address, f"{vendor:04x}", f"{device:04x}", pci_class(self._host, address))
         product = nvml.nvmlDeviceGetName(handle)
-        model = pci.device, product
-        if mig_capable and model not in self._profiles:
-            self._profiles[model] = read_profiles(nvml, handle)
-        types = tuple(MigType(profile.name, profile.capacity) for profile in self._profiles.get(model, ()))
-        mig = MigSupport(mig_capable, tuple(t.name for t in types), types)
-        return Hardware(pci, uuid, product, self._memory_mib(handle), mig)
+        if (kind := (pci.device, product, mig_capable)) not in self._migs:
+            self._migs[kind] = self._read_mig(handle, kind[:2]) if mig_capable else MigSupport()
+        return Hardware(pci, uuid, product, self._memory_mib(handle), self._migs[kind])
+
+    def _read_mig(self, handle: Any, model: tuple[str, str]) -> MigSupport:
+        self._profiles[model] = read_profiles(self._nvml, handle)
+        types = tuple(MigType(profile.name, profile.capacity) for profile in self._profiles[model])
+        return shared_mig(MigSupport(True, tuple(t.name for t in types), types))
 
     def _memory_mib(self, handle: Any) -> int:
         try:

@@ -4,7 +4,6 @@ import ctypes
 import logging
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from enum import Enum, auto
 from typing import Any, Protocol
 
@@ -108,13 +107,15 @@ class EventListener:
         for uuid in (*uuids, *uuids):
             if uuid in handles.values():
                 continue
-            with suppress(pynvml.NVMLError):
+            try:
                 handle = self._cards().handle_of(uuid)
                 types = nvml.nvmlDeviceGetSupportedEventTypes(handle) & _WANTED
                 if types & pynvml.nvmlEventTypeXidCriticalError:
                     events = nvml.nvmlEventSetCreate() if events is None else events
                     nvml.nvmlDeviceRegisterEvents(handle, types, events)
                     handles[_address(handle)] = uuid
+            except pynvml.NVMLError:
+                continue
         return events, handles
 
     def _wait(self, milliseconds: int) -> Waited:

@@ -1,6 +1,5 @@
 """Where the node's GPUs sit: their NUMA nodes, and their links to each other."""
 
-from collections import Counter
 from collections.abc import Mapping
 from itertools import combinations
 from typing import Any
@@ -42,16 +41,16 @@ def read_localities(nvml: Any, host: HostFiles, cards: Mapping[str, tuple[Any, s
         if _SWITCH in links[a] and _SWITCH in links[b]:
             closeness += NVSWITCH
         else:
-            closeness += NVLINK * max(links[a][address_b], links[b][address_a])
+            closeness += NVLINK * max(links[a].get(address_b, 0), links[b].get(address_a, 0))
         if closeness:
             near[a].append(entries.setdefault((b, closeness), (b, closeness)))
             near[b].append(entries.setdefault((a, closeness), (a, closeness)))
     return {uuid: Locality(numa[uuid], tuple(near[uuid])) for uuid in cards}
 
 
-def _nvlinks(nvml: Any, handle: Any) -> Counter[str]:
+def _nvlinks(nvml: Any, handle: Any) -> dict[str, int]:
     """How many working links lead to each PCI address. The first that leads to a switch ends the count."""
-    ends: Counter[str] = Counter()
+    ends: dict[str, int] = {}
     for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
         try:
             if nvml.nvmlDeviceGetNvLinkState(handle, link) != pynvml.NVML_FEATURE_ENABLED:
@@ -60,7 +59,8 @@ def _nvlinks(nvml: Any, handle: Any) -> Counter[str]:
                 ends[_SWITCH] = 1
                 break
             far = nvml.nvmlDeviceGetNvLinkRemotePciInfo(handle, link)
-            ends[f"{far.domain:04x}:{far.bus:02x}:{far.device:02x}.0"] += 1
+            address = f"{far.domain:04x}:{far.bus:02x}:{far.device:02x}.0"
+            ends[address] = ends.get(address, 0) + 1
         except pynvml.NVMLError as error:
             # Any other error is this link's own: a card may lack its first links, and have later ones.
             if error.value in (pynvml.NVML_ERROR_INVALID_ARGUMENT, pynvml.NVML_ERROR_GPU_IS_LOST):

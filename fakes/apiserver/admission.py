@@ -56,7 +56,9 @@ class Attempt:
             "kind": {"group": group, "version": version, "kind": resource.kind},
             "resource": {"group": group, "version": version, "resource": resource.plural},
             "operation": operation,
-            "userInfo": {"username": user.name, "extra": user.extra} if user.extra else {"username": user.name},
+            "userInfo": {"username": user.name, "extra": user.extra}
+            if user.extra
+            else {"username": user.name},
         }
         if request.subresource:
             described["subResource"] = request.subresource
@@ -93,7 +95,9 @@ class _Gate:
         )
 
     def selects(self, attempt: Attempt, namespace_labels: Mapping[str, str] | None) -> bool:
-        if not (namespace_labels is None or self._any_namespace or self._namespaces.matches(namespace_labels)):
+        if not (
+            namespace_labels is None or self._any_namespace or self._namespaces.matches(namespace_labels)
+        ):
             return False
         variables = attempt.variables
         if not self._any_object and not any(

@@ -74,7 +74,9 @@ def _picker(paths: Paths | None) -> Any:
     """A type that keeps these fields of an object, and skips the others without parsing them."""
     if paths is None:
         return msgspec.Raw
-    return msgspec.defstruct("Picked", [(name, _picker(below), msgspec.UNSET) for name, below in paths.items()])
+    return msgspec.defstruct(
+        "Picked", [(name, _picker(below), msgspec.UNSET) for name, below in paths.items()]
+    )
 
 
 def _narrow(value: Any, paths: Paths | None) -> Any:

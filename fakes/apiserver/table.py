@@ -37,7 +37,9 @@ class Watcher:
 
     def notice(self, change: Change) -> None:
         old, new, matches = change.old, change.new, self.filter.matches
-        self.tell(change, old is not None and matches(old.attributes), new is not None and matches(new.attributes))
+        self.tell(
+            change, old is not None and matches(old.attributes), new is not None and matches(new.attributes)
+        )
 
     def tell(self, change: Change, matched: bool, matches: bool) -> None:
         """An object that starts or stops matching is added or deleted, as far as this watcher knows."""
@@ -123,7 +125,9 @@ class Table:
         self._history.clear()
         self._forgotten_up_to = up_to
 
-    def _store(self, key: str, old: Record | None, version: int, parts: Parts, attributes: dict[str, str]) -> bytes:
+    def _store(
+        self, key: str, old: Record | None, version: int, parts: Parts, attributes: dict[str, str]
+    ) -> bytes:
         if old:
             key = old.key
             if old.attributes == attributes:
@@ -145,7 +149,9 @@ class Table:
             for value in (after,) if before == after else (before, after):
                 for watcher in by_value.get(value, ()):
                     if watcher.filter.only_anchor:
-                        watcher.tell(change, old is not None and before == value, new is not None and after == value)
+                        watcher.tell(
+                            change, old is not None and before == value, new is not None and after == value
+                        )
                     else:
                         watcher.notice(change)
 

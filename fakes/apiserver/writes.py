@@ -60,7 +60,9 @@ class Writes:
         self._initialise(resource, obj)
         validate(resource, obj, None)
         if chain.judges:
-            attempt = Attempt(user, "CREATE", resource, request, encode(obj), None, name=obj["metadata"]["name"])
+            attempt = Attempt(
+                user, "CREATE", resource, request, encode(obj), None, name=obj["metadata"]["name"]
+            )
             await self._admission.validate(chain, attempt)
         if key_of(obj) in table.records:
             raise api_error(409, "AlreadyExists", f'{resource} "{obj["metadata"]["name"]}" already exists')
@@ -74,7 +76,9 @@ class Writes:
         chain = self._admission.chain(resource, request.subresource, "UPDATE")
         while True:
             record = stored_record(table, request)
-            plain = request.subresource and not chain.mutating and plain_status_write(resource, record, request)
+            plain = (
+                request.subresource and not chain.mutating and plain_status_write(resource, record, request)
+            )
             if plain:
                 parts, status = plain
             else:

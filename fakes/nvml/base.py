@@ -1,6 +1,7 @@
 """What every fake NVML function shares: the checks before a call, and opaque handles."""
 
 import ctypes
+from functools import cache
 from typing import Any, NoReturn, TypeVar
 
 import pynvml
@@ -19,7 +20,31 @@ def referent(reference: Any) -> Any:
     return reference._obj if hasattr(reference, "_obj") else reference.contents
 
 
-class NvmlBase:
+# By the id of each handle that `_numbered` has made.
+_NUMBERS: dict[int, int] = {}
+
+
+@cache
+def _numbered(pointer_type: Any, number: int) -> Any:
+    """All machines share these, and each reads the number in its own table."""
+    handle = pointer_type.from_buffer_copy(ctypes.c_void_p(number))
+    _NUMBERS[id(handle)] = number
+    return handle
+
+
+# Constants, structures and errors are pynvml's own. Its functions are never reached.
+_Definitions: Any = type(
+    "Definitions",
+    (),
+    {
+        name: value
+        for name, value in vars(pynvml).items()
+        if not name.startswith("_") and (isinstance(value, type) or not callable(value))
+    },
+)
+
+
+class NvmlBase(_Definitions):  # type: ignore[misc]
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
         self._opened = 0
@@ -28,13 +53,6 @@ class NvmlBase:
         self._failure: BaseException | None = None
         self._objects: list[object] = []
         self._numbers: dict[object, int] = {}
-
-    def __getattr__(self, name: str) -> Any:
-        """Constants, structures and errors are pynvml's own. Its functions are never reached."""
-        value = getattr(pynvml, name)
-        if callable(value) and not isinstance(value, type):
-            raise AttributeError(f"the fake NVML has no {name}")
-        return value
 
     def fail_call(self, error: BaseException | None, *, after: int = 0) -> None:
         """Let `after` calls through, then raise `error` once. None calls that off."""
@@ -57,16 +75,22 @@ class NvmlBase:
         if target not in self._numbers:
             self._objects.append(target)
             self._numbers[target] = len(self._objects)
-        return pointer_type.from_buffer_copy(ctypes.c_void_p(self._numbers[target]))
+        return _numbered(pointer_type, self._numbers[target])
 
     def _target(self, handle: Any, kind: type[T] | tuple[type[T], ...]) -> T:
-        number = ctypes.c_void_p.from_buffer_copy(handle).value
+        number = _NUMBERS.get(id(handle)) or ctypes.c_void_p.from_buffer_copy(handle).value
         target = self._objects[number - 1] if number and number <= len(self._objects) else None
         if not isinstance(target, kind):
             fail(pynvml.NVML_ERROR_INVALID_ARGUMENT)
         return target
 
     def _gpu(self, handle: Any) -> FakeGpu:
-        gpu = self._target(handle, FakeGpu)
-        self._enter(gpu)
+        """`_target` and `_enter`, with a short way for the usual case, as nearly every call begins here."""
+        number, machine = _NUMBERS.get(id(handle), 0), self._machine
+        gpu = self._objects[number - 1] if 0 < number <= len(self._objects) else None
+        if type(gpu) is not FakeGpu:
+            gpu = self._target(handle, FakeGpu)
+        sound = self._opened and self._boot == machine.boots and not (machine.driver_error or gpu.lost)
+        if not sound or self._calls_until_failure is not None:
+            self._enter(gpu)
         return gpu

@@ -1,6 +1,7 @@
 """NVML's events, and what it says of damage."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -47,6 +48,18 @@ class BellPump:
                 self.stop()
 
 
+@lru_cache(maxsize=64)
+def _field_values(fields: tuple[int, ...], advice: int | None) -> Any:
+    values = (pynvml.c_nvmlFieldValue_t * len(fields))()
+    for value, field in zip(values, fields, strict=True):
+        value.fieldId, value.valueType = field, pynvml.NVML_VALUE_TYPE_UNSIGNED_INT
+        if field == pynvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION and advice is not None:
+            value.value.uiVal = advice
+        else:
+            value.nvmlReturn = pynvml.NVML_ERROR_NOT_SUPPORTED
+    return values
+
+
 class HealthFunctions(NvmlBase):
     def nvmlDeviceGetSupportedEventTypes(self, handle: Any) -> int:
         return int(_EVENT_TYPES) if self._gpu(handle).sends_events else 0
@@ -84,15 +97,9 @@ class HealthFunctions(NvmlBase):
         return gpu.uncorrected_errors if errorType == pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED else 0
 
     def nvmlDeviceGetFieldValues(self, handle: Any, fieldIds: list[int]) -> Any:
-        gpu, values = self._gpu(handle), (pynvml.c_nvmlFieldValue_t * len(fieldIds))()
-        for index, field in enumerate(fieldIds):
-            value = values[index]
-            value.fieldId, value.valueType = field, pynvml.NVML_VALUE_TYPE_UNSIGNED_INT
-            if field == pynvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION and gpu.gives_advice:
-                value.value.uiVal = gpu.recovery_action
-            else:
-                value.nvmlReturn = pynvml.NVML_ERROR_NOT_SUPPORTED
-        return values
+        gpu = self._gpu(handle)
+        values = _field_values(tuple(fieldIds), gpu.recovery_action if gpu.gives_advice else None)
+        return type(values).from_buffer_copy(values)
 
     def _free(self, events: _EventSet) -> None:
         self._machine.listeners[:] = [

@@ -1,5 +1,6 @@
 """An object that stands in for the `pynvml` module: the same functions, structures and errors."""
 
+from functools import cache
 from typing import Any
 
 import pynvml
@@ -11,6 +12,18 @@ from fakes.nvml.mig import MigFunctions
 from fakes.nvml.topology import TopologyFunctions
 
 NVIDIA = 0x10DE
+
+
+# pynvml's structures are slow to fill in and quick to copy.
+@cache
+def _pci_info(address: str, pci_device: int) -> bytes:
+    legacy, bus = address.upper().encode(), int(address.split(":")[1], 16)
+    return bytes(pynvml.nvmlPciInfo_t(legacy, 0, bus, 0, pci_device << 16 | NVIDIA, 0, b"0000" + legacy))
+
+
+@cache
+def _memory_info(total: int) -> bytes:
+    return bytes(pynvml.c_nvmlMemory_t(total=total, free=total))
 
 
 class FakeNvml(HealthFunctions, MigFunctions, TopologyFunctions):
@@ -55,8 +68,11 @@ class FakeNvml(HealthFunctions, MigFunctions, TopologyFunctions):
 
     def nvmlDeviceGetHandleByPciBusId(self, pciBusId: str) -> Any:
         self._enter()
-        found = next((gpu for gpu in self._machine.gpus if gpu.address == pciBusId.lower()[-12:]), None)
-        return self._look_up(found or fail(pynvml.NVML_ERROR_NOT_FOUND))
+        address = pciBusId.lower()[-12:]
+        for gpu in self._machine.gpus:
+            if gpu.address == address:
+                return self._look_up(gpu)
+        fail(pynvml.NVML_ERROR_NOT_FOUND)
 
     def nvmlDeviceGetUUID(self, handle: Any) -> str:
         device: FakeGpu | ComputeInstance = self._target(handle, (FakeGpu, ComputeInstance))  # type: ignore[assignment]
@@ -71,11 +87,7 @@ class FakeNvml(HealthFunctions, MigFunctions, TopologyFunctions):
 
     def nvmlDeviceGetPciInfo(self, handle: Any) -> Any:
         gpu = self._gpu(handle)
-        legacy = gpu.address.upper().encode()
-        bus = int(gpu.address.split(":")[1], 16)
-        return pynvml.nvmlPciInfo_t(
-            legacy, 0, bus, 0, gpu.model.pci_device << 16 | NVIDIA, 0, b"0000" + legacy
-        )
+        return pynvml.nvmlPciInfo_t.from_buffer_copy(_pci_info(gpu.address, gpu.model.pci_device))
 
     def nvmlDeviceGetMemoryInfo(self, handle: Any, version: int | None = None) -> Any:
         gpu = self._gpu(handle)
@@ -84,7 +96,7 @@ class FakeNvml(HealthFunctions, MigFunctions, TopologyFunctions):
         total = gpu.model.memory_mib << 20
         if version:
             return pynvml.c_nvmlMemory_v2_t(version=version, total=total, free=total)
-        return pynvml.c_nvmlMemory_t(total=total, free=total)
+        return pynvml.c_nvmlMemory_t.from_buffer_copy(_memory_info(total))
 
     def _look_up(self, device: FakeGpu | ComputeInstance) -> Any:
         if isinstance(device, FakeGpu) and device.lost:

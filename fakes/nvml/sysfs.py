@@ -1,6 +1,7 @@
 """What a machine's sysfs says of its GPUs. The board has two sockets, which take turns at four slots each."""
 
 from collections.abc import Sequence
+from functools import cache
 
 from agent.hardware import host
 
@@ -8,6 +9,7 @@ FIRST_BUS = 0x1A
 BUSES_PER_SLOT = 3
 
 
+@cache
 def slot_of(address: str) -> int:
     return (int(address[-7:-5], 16) - FIRST_BUS) // BUSES_PER_SLOT
 
@@ -18,8 +20,12 @@ def socket_of(slot: int) -> int:
 
 def read(path: str, addresses: Sequence[str]) -> str:
     address = path.split("/")[-2]
-    if address not in addresses:
-        return ""
-    if path == host.NUMA_NODE.format(address=address):
-        return str(socket_of(slot_of(address)))
-    return "0x030200" if path == host.PCI_CLASS.format(address=address) else ""
+    return _files(address).get(path, "") if address in addresses else ""
+
+
+@cache
+def _files(address: str) -> dict[str, str]:
+    return {
+        host.NUMA_NODE.format(address=address): str(socket_of(slot_of(address))),
+        host.PCI_CLASS.format(address=address): "0x030200",
+    }

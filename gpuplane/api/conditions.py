@@ -54,4 +54,4 @@ def set_condition(
     new = Condition(type, status, finding.reason, since, finding.message, generation)
     if old is None:
         return (*conditions, new)
-    return conditions if new == old else tuple(new if c is old else c for c in conditions)
+    return conditions if new == old else tuple([new if c is old else c for c in conditions])

@@ -56,7 +56,7 @@ class MigSupport(Model, frozen=True, omit_defaults=False, cache_hash=True):
 
 
 @lru_cache(maxsize=256)
-def _shared(mig: MigSupport) -> MigSupport:
+def shared_mig(mig: MigSupport) -> MigSupport:
     return mig
 
 
@@ -71,7 +71,7 @@ class Hardware(Model, frozen=True):
 
     def __post_init__(self) -> None:
         # The table is half of a device's size, and the same for every card of a model.
-        force_setattr(self, "mig", _shared(self.mig))
+        force_setattr(self, "mig", shared_mig(self.mig))
 
 
 class MigPlace(Model, frozen=True):

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from functools import lru_cache
 
 GROUP = "gpu.deckhouse.io"
 VERSION = "v1alpha1"
@@ -46,6 +47,7 @@ def node_label_value(node: str) -> str:
     return shorten(node, MAX_LABEL_VALUE)
 
 
+@lru_cache(maxsize=64)
 def product_label_value(product: str) -> str:
     return shorten(re.sub(r"[^A-Za-z0-9._]+", "-", product).strip("-._"), MAX_LABEL_VALUE)
 

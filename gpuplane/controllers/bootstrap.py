@@ -27,7 +27,7 @@ class Bootstrap:
             self.queue.add(new.metadata.name)
 
     def _on_node_state(self, _: NodeState | None, new: NodeState | None) -> None:
-        if new:
+        if new and new.status.report:
             self.queue.add(new.metadata.name)
 
     def _on_device(self, old: Device | None, new: Device | None) -> None:
@@ -54,7 +54,7 @@ class Bootstrap:
             written = await client.patch_unchanged(
                 GPU_NODE_STATE, state.metadata, patch, subresource="status"
             )
-            cache.node_states.remember(written)
+            cache.node_states.remember(written, unheard_by=self._on_node_state)
 
 
 def _node_inputs(node: Node) -> tuple[object, ...]:

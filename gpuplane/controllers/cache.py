@@ -1,7 +1,6 @@
 """The leader's view of the cluster. Reconcilers read it by key, and never list it."""
 
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from gpuplane.api import names
@@ -36,16 +35,18 @@ class Cache:
         ]
         self.devices_by_node = self.devices.index(lambda device: (device.status.node_name,))
         self.devices_by_pool_name = self.devices.index(_pool_names)
-        self._members: dict[PoolRef, Counter[MemberClass]] = {}
+        self._members: dict[PoolRef, dict[MemberClass, int]] = {}
+        # Told of each pool whose `members` have changed.
+        self.on_members: Callable[[PoolRef], None] = lambda _: None
         self.devices.on_change(self._count_members)
 
     def report(self, node: str) -> Report | None:
         state = self.node_states.get(node)
         return state.status.report if state else None
 
-    def members(self, ref: PoolRef) -> Counter[MemberClass]:
+    def members(self, ref: PoolRef) -> Mapping[MemberClass, int]:
         """Kept as counts, so that a pool of any size takes the same time to add up."""
-        return self._members.get(ref) or Counter()
+        return self._members.get(ref) or {}
 
     def winner(self, name: str) -> Pool | None:
         """Of the pools with this name, the one that holds GPUs, else the older, else the lower UID."""
@@ -55,19 +56,24 @@ class Cache:
         return min(rivals, key=lambda pool: (pool.ref not in self._members, pool.seniority))
 
     def _count_members(self, old: Device | None, new: Device | None) -> None:
-        before, after = membership(old), membership(new)
+        before, after = _membership(old), _membership(new)
         if before == after:
             return
-        if after:
-            self._members.setdefault(after[0], Counter())[after[1]] += 1
-        if before:
-            ref, member_class = before
-            self._members[ref] -= Counter([member_class])
-            if not self._members[ref]:
-                del self._members[ref]
+        for seen, step in ((after, 1), (before, -1)):
+            if seen:
+                ref, member_class = seen
+                counts = self._members.setdefault(ref, {})
+                counts[member_class] = counts.get(member_class, 0) + step
+                if not counts[member_class]:
+                    del counts[member_class]
+                if not counts:
+                    del self._members[ref]
+        for seen in (before, after):
+            if seen:
+                self.on_members(seen[0])
 
 
-def membership(device: Device | None) -> tuple[PoolRef, MemberClass] | None:
+def _membership(device: Device | None) -> tuple[PoolRef, MemberClass] | None:
     if device and (status := device.status).pool_ref and status.hardware:
         return status.pool_ref, (
             status.hardware.mig,
@@ -76,5 +82,7 @@ def membership(device: Device | None) -> tuple[PoolRef, MemberClass] | None:
     return None
 
 
-def _pool_names(device: Device) -> Iterator[str]:
-    return filter(None, map(device.metadata.annotations.get, (names.ASSIGNMENT, names.CLUSTER_ASSIGNMENT)))
+def _pool_names(device: Device) -> Iterable[str]:
+    if not (annotations := device.metadata.annotations):
+        return ()
+    return filter(None, (annotations.get(names.ASSIGNMENT), annotations.get(names.CLUSTER_ASSIGNMENT)))

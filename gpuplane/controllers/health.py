@@ -10,6 +10,7 @@ from gpuplane.clock import Clock
 from gpuplane.kube.events import EventRecorder
 
 ABSENT = "Absent"
+_VALIDATED = Finding(True, "Validated")
 
 
 def with_health(
@@ -26,7 +27,7 @@ def with_health(
         conditions=set_condition(conditions, RESTORED, unrestored, metadata.generation, clock),
         faults=(seen.faults or None) if seen else None,
         holders=(seen.holders or None) if seen else None,
-        rechecked=next((recheck.token for recheck in rechecks if recheck.device == metadata.name), None),
+        rechecked=next((r.token for r in rechecks if r.device == metadata.name), None) if rechecks else None,
     )
 
 
@@ -36,7 +37,7 @@ async def announce(events: EventRecorder, old: Device, new: DeviceStatus) -> Non
     for fault in new.faults or ():
         if fault not in earlier:
             await events.warn(GPU_DEVICE, old.metadata, fault.reason, fault.message)
-    before, after = (find_condition(status.conditions, HEALTHY) for status in (old.status, new))
+    before, after = find_condition(old.status.conditions, HEALTHY), find_condition(new.conditions, HEALTHY)
     if before is None or after is None or before.reason == after.reason:
         return
     if after.reason == ABSENT:
@@ -66,7 +67,7 @@ def _health(gpu: GpuReport | None, report: Report | None) -> Finding:
         )
     if gpu.notice:
         return Finding(True, gpu.notice.reason, gpu.notice.message)
-    return Finding(True, "Validated")
+    return _VALIDATED
 
 
 def _story(gpu: GpuReport, cause: str) -> str:

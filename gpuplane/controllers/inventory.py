@@ -1,6 +1,7 @@
 """Inventory: a GPUDevice for each GPU that an agent reports, with its hardware and health."""
 
 from collections.abc import Iterator
+from operator import attrgetter
 
 from msgspec.structs import replace
 
@@ -19,6 +20,10 @@ from gpuplane.controllers.settings import ApprovalMode
 from gpuplane.kube.queue import WorkQueue, attempt_all
 from gpuplane.tasks import Work
 
+_own_status = attrgetter(
+    "node_name", "inventory_id", "hardware", "managed", "auto_attach", "faults", "holders", "rechecked"
+)
+
 
 class Inventory:
     """Keyed by node. It never deletes: devices outlive a broken driver, and go with their Node."""
@@ -36,11 +41,11 @@ class Inventory:
             self.queue.add(new.metadata.name)
 
     def _on_node_state(self, old: NodeState | None, new: NodeState | None) -> None:
-        if (state := new or old) and _findings(old) != _findings(new):
+        if (state := new or old) and not _same_findings(old, new):
             self.queue.add(state.metadata.name)
 
     def _on_device(self, old: Device | None, new: Device | None) -> None:
-        if old and new and _own_fields(old) == _own_fields(new):
+        if old and new and _same_own_fields(old, new):
             return
         for device in (old, new):
             if device and device.status.node_name:
@@ -54,27 +59,31 @@ class Inventory:
         cache, name = self._context.cache, node.metadata.name
         report = cache.report(name)
         gpus = {names.device_name(name, gpu.hardware.pci.address): gpu for gpu in (report or Report()).gpus}
-        missing = [
-            self._draft(key, node, gpu.hardware) for key, gpu in gpus.items() if not cache.devices.get(key)
-        ]
-        if missing:
-            # A device that a pool takes automatically is born annotated, which saves a write.
-            placements = self._planner.plan(node, [*cache.devices_by_node[name], *missing])
-            takers = {placement.device.metadata.name: placement.taker for placement in placements}
-            yield from (self._create(draft.metadata, node, takers[draft.metadata.name]) for draft in missing)
+        if missing := {key: gpu.hardware for key, gpu in gpus.items() if not cache.devices.get(key)}:
+            takers = self._takers(node, missing)
+            for key, hardware in missing.items():
+                yield self._create(key, node, hardware, takers.get(key))
         for key in dict.fromkeys([*gpus, *(d.metadata.name for d in cache.devices_by_node[name])]):
             if device := cache.devices.get(key):
                 yield self._describe(device, node, gpus.get(key), report)
 
-    def _draft(self, name: str, node: Node, hardware: Hardware) -> Device:
-        metadata = ObjectMeta(name, labels=_labels(node, hardware))
-        return Device(metadata, self._status(Device(metadata), node, hardware))
+    def _takers(self, node: Node, missing: dict[str, Hardware]) -> dict[str, PoolClaim | None]:
+        """A device that a pool takes automatically is born annotated, which saves a write."""
+        if self._context.settings.device_approval.mode is ApprovalMode.MANUAL:
+            return {}
+        devices = self._context.cache.devices_by_node[node.metadata.name]
+        for name, hardware in missing.items():
+            metadata = ObjectMeta(name, labels=_labels(node, hardware))
+            devices.append(Device(metadata, self._status(Device(metadata), node, hardware)))
+        return {
+            placement.device.metadata.name: placement.taker for placement in self._planner.plan(node, devices)
+        }
 
-    async def _create(self, draft: ObjectMeta, node: Node, taker: PoolClaim | None) -> None:
-        fields = {"labels": draft.labels, "ownerReferences": [NODE.reference(node.metadata)]}
+    async def _create(self, name: str, node: Node, hardware: Hardware, taker: PoolClaim | None) -> None:
+        fields = {"labels": _labels(node, hardware), "ownerReferences": [NODE.reference(node.metadata)]}
         if taker:
             fields["annotations"] = {taker.annotation: taker.name}
-        manifest = GPU_DEVICE.manifest(draft.name, metadata=fields)
+        manifest = GPU_DEVICE.manifest(name, metadata=fields)
         self._context.cache.devices.remember(await self._context.client.create(GPU_DEVICE, manifest))
 
     async def _describe(
@@ -87,9 +96,10 @@ class Inventory:
         if not labels.items() <= device.metadata.labels.items():
             device = await self._context.patch_device(device, labels=labels)
         status = self._status(device, node, hardware)
-        status = with_health(device.metadata, status, gpu, report, self._context.client.clock)
-        await self._context.write_device_status(device, status)
-        await announce(self._context.events, device, status)
+        status = with_health(device.metadata, status, gpu, report, self._context.client.clock).with_state()
+        if status != device.status:
+            await self._context.write_device_status(device, status, unheard_by=self._on_device)
+            await announce(self._context.events, device, status)
 
     def _status(self, device: Device, node: Node, hardware: Hardware) -> DeviceStatus:
         managed = is_managed(node) and not is_ignored(device.metadata)
@@ -115,18 +125,24 @@ def _labels(node: Node, hardware: Hardware) -> dict[str, str]:
     }
 
 
-def _findings(state: NodeState | None) -> tuple[object, ...] | None:
+def _same_findings(old: NodeState | None, new: NodeState | None) -> bool:
+    before, after = old.status.report if old else None, new.status.report if new else None
+    return before == after or _findings(before) == _findings(after)
+
+
+def _findings(report: Report | None) -> tuple[object, ...] | None:
     """A report without its offers, which are the pool controller's concern."""
-    report = state.status.report if state else None
     if report is None:
         return None
     gpus = [(g.hardware, g.fault, g.faults, g.notice, g.holders, g.unrestored) for g in report.gpus]
     return report.driver_problem, report.toolkit_problem, report.rechecks, report.missing, gpus
 
 
-def _own_fields(device: Device) -> tuple[object, ...]:
-    status = device.status
-    conditions = find_condition(status.conditions, HEALTHY), find_condition(status.conditions, RESTORED)
-    health = conditions, status.faults, status.holders, status.rechecked
-    slot = status.node_name, status.inventory_id, status.hardware
-    return device.metadata.labels, slot, status.managed, status.auto_attach, health
+def _same_own_fields(old: Device, new: Device) -> bool:
+    before, after = old.status, new.status
+    return (
+        _own_status(before) == _own_status(after)
+        and old.metadata.labels == new.metadata.labels
+        and find_condition(before.conditions, HEALTHY) == find_condition(after.conditions, HEALTHY)
+        and find_condition(before.conditions, RESTORED) == find_condition(after.conditions, RESTORED)
+    )

@@ -60,15 +60,19 @@ class Index(Generic[K, T]):
         return self._buckets.keys()
 
     def update(self, name: str, old: T | None, new: T | None) -> None:
+        buckets = self._buckets
         current = tuple(self._keys(new)) if new else ()
         for key in self._keys(old) if old else ():
-            if key not in current and (bucket := self._buckets.get(key)):
+            if key not in current and (bucket := buckets.get(key)):
                 bucket.pop(name, None)
                 if not bucket:
-                    del self._buckets[key]
+                    del buckets[key]
         if new:
             for key in current:
-                self._buckets.setdefault(key, {})[name] = new
+                if key in buckets:
+                    buckets[key][name] = new
+                else:
+                    buckets[key] = {name: new}
 
 
 class Informer(Generic[T]):
@@ -76,7 +80,7 @@ class Informer(Generic[T]):
 
     With `from_server_cache`, lists are answered from the API server's memory, which may be a moment
     behind. That suits a large kind, as a paged list makes the server read all of it from etcd.
-    `compact` is given each object before it is kept.
+    `compact` is given each listed or watched object before it is kept.
     """
 
     def __init__(
@@ -99,9 +103,10 @@ class Informer(Generic[T]):
         self._handlers: list[Handler[T]] = []
         self._on_synced: list[Callable[[], None]] = []
         self._version = 0
+        self._last_written = 0
 
     def get(self, name: str, namespace: str = "") -> T | None:
-        return self._objects.get(object_key(name, namespace))
+        return self._objects.get(object_key(name, namespace) if namespace else name)
 
     def values(self) -> ValuesView[T]:
         return self._objects.values()
@@ -130,10 +135,14 @@ class Informer(Generic[T]):
         self.on_synced(synced.set)
         await synced.wait()
 
-    def remember(self, written: T) -> T:
-        """Take in the answer to our own write, so that no reconcile acts on the state before it."""
-        if int(written.metadata.resource_version) > self._version:
-            self._store(written)
+    def remember(self, written: T, *, unheard_by: Handler[T] | None = None) -> T:
+        """Take in the answer to our own write, so that no reconcile acts on the state before it.
+
+        `unheard_by` is the writer's own handler, if the write leaves it nothing more to do.
+        """
+        if (version := int(written.metadata.resource_version)) > self._version:
+            self._last_written = version
+            self._store(written, version, unheard_by)
         return written
 
     async def run(self) -> None:
@@ -169,7 +178,7 @@ class Informer(Generic[T]):
                 for raw in page.items or ():
                     if obj := self._decode(raw):
                         missing.pop(obj.metadata.key, None)
-                        self._store(obj)
+                        self._take(obj)
         version = int(page.metadata.resource_version)
         for name in missing:
             self._forget(name, version)
@@ -183,13 +192,20 @@ class Informer(Generic[T]):
         async with aclosing(stream):
             async for events in stream:
                 for event, raw in events:
-                    obj = self._decode(raw) if event in ("ADDED", "MODIFIED") else None
-                    metadata = (obj or _decode_metadata(raw)).metadata
-                    self._version = int(metadata.resource_version)
-                    if obj:
-                        self._store(obj)
-                    elif event == "DELETED":
-                        self._forget(metadata.key, self._version)
+                    stores = event == "MODIFIED" or event == "ADDED"
+                    # Most of a writer's events are the echoes of its writes, which it has already.
+                    if not stores or self._version < self._last_written:
+                        seen = _decode_metadata(raw).metadata
+                        self._version = version = int(seen.resource_version)
+                        if event == "DELETED":
+                            self._forget(seen.key, version)
+                        held = self._objects.get(seen.key)
+                        if not stores or (held and int(held.metadata.resource_version) >= version):
+                            continue
+                    if obj := self._decode(raw):
+                        self._version = self._take(obj)
+                    else:
+                        self._version = int(_decode_metadata(raw).metadata.resource_version)
 
     def _decode(self, raw: bytes | msgspec.Raw) -> T | None:
         try:
@@ -199,15 +215,19 @@ class Informer(Generic[T]):
             log.error("skipping %s %s: %s", self.kind.name, _decode_metadata(raw).metadata.key, error)
             return None
 
-    def _store(self, new: T) -> None:
-        name = new.metadata.key
-        old = self._objects.get(name)
-        if old and int(old.metadata.resource_version) >= int(new.metadata.resource_version):
-            return
+    def _take(self, read: T) -> int:
         if self._compact:
-            self._compact(new)
-        self._objects[name] = new
-        self._changed(name, old, new)
+            self._compact(read)
+        self._store(read, version := int(read.metadata.resource_version))
+        return version
+
+    def _store(self, new: T, version: int, unheard_by: Handler[T] | None = None) -> None:
+        metadata = new.metadata
+        name = metadata.key if metadata.namespace else metadata.name
+        old = self._objects.get(name)
+        if old is None or int(old.metadata.resource_version) < version:
+            self._objects[name] = new
+            self._changed(name, old, new, unheard_by)
 
     def _forget(self, name: str, as_of: int) -> None:
         old = self._objects.get(name)
@@ -215,8 +235,9 @@ class Informer(Generic[T]):
             del self._objects[name]
             self._changed(name, old, None)
 
-    def _changed(self, name: str, old: T | None, new: T | None) -> None:
+    def _changed(self, name: str, old: T | None, new: T | None, unheard_by: Handler[T] | None = None) -> None:
         for index in self._indexes:
             index.update(name, old, new)
         for handler in self._handlers:
-            handler(old, new)
+            if unheard_by is None or handler != unheard_by:
+                handler(old, new)

@@ -8,7 +8,15 @@ from msgspec.structs import replace
 from gpuplane.api import names
 from gpuplane.api.conditions import Finding, find_condition, set_condition
 from gpuplane.api.core import NODE, Node
-from gpuplane.api.device import ASSIGNED, GPU_DEVICE, HEALTHY, INSTANCE_FAULTED, Device, assignments
+from gpuplane.api.device import (
+    ASSIGNED,
+    GPU_DEVICE,
+    HEALTHY,
+    INSTANCE_FAULTED,
+    Device,
+    DeviceStatus,
+    assignments,
+)
 from gpuplane.api.node_state import NodeState, Offer, Problem, Report
 from gpuplane.api.pool import CONFIGURED, Pool
 from gpuplane.controllers.context import Context
@@ -25,6 +33,8 @@ log = logging.getLogger(__name__)
 GATHER_SECONDS = 0.1
 
 _WORTH_AN_EVENT = (MIXED_BACKENDS, FOREIGN_DEVICE_PLUGIN, FOREIGN_MIG_MANAGER)
+_AWAITING_AGENT = Finding(False, "AwaitingAgent", "the node's agent has yet to offer it; check that it runs")
+_OFFERED = Finding(True, "Offered")
 
 
 class Membership:
@@ -51,8 +61,12 @@ class Membership:
             self.queue.add(state.metadata.name, after=GATHER_SECONDS)
 
     def _on_device(self, old: Device | None, new: Device | None) -> None:
-        if (device := new or old) and device.status.node_name:
-            self.queue.add(device.status.node_name, after=GATHER_SECONDS)
+        if (device := new or old) and (node := device.status.node_name):
+            if _is_bystander(old) and _is_bystander(new):
+                report = self._context.cache.report(node)
+                if not (report and report.original_mig_modes):
+                    return
+            self.queue.add(node, after=GATHER_SECONDS)
 
     def _on_pool(self, old: Pool | None, new: Pool | None) -> None:
         pool = new or old
@@ -76,6 +90,7 @@ class Membership:
         cache, name = self._context.cache, node.metadata.name
         placements = self._planner.plan(node, cache.devices_by_node[name])
         report, foreign = cache.report(name) or Report(), foreign_owner(node)
+        offers = {gpu.hardware.uuid: gpu.offer for gpu in reversed(report.gpus)}
         # The taint comes first, so that it is there before any GPU is offered.
         yield self._taint(node, placements)
         for placement in placements:
@@ -83,53 +98,80 @@ class Membership:
                 yield self._context.patch_device(placement.device, annotations={taker.annotation: taker.name})
             elif placement.problem and placement.problem.reason == STALE_ASSIGNMENT:
                 yield self._clear_stale(placement.device, placement.problem, report, foreign)
-            else:
-                yield self._record(placement, report, foreign)
+            elif foreign or not _is_bystander(placement.device):
+                status = self._status(placement, offers, report, foreign)
+                if status != placement.device.status:
+                    yield self._record(placement.device, status)
 
     async def _taint(self, node: Node, placements: list[Placement]) -> None:
         pools = {pool.metadata.uid: pool for placement in placements if (pool := placement.member_of)}
         if patch := taint_patch(node, wanted_taints(pools.values(), self._context.settings.taint_key)):
             written = await self._context.client.patch_unchanged(NODE, node.metadata, patch)
-            self._context.cache.nodes.remember(written)
+            self._context.cache.nodes.remember(written, unheard_by=self._on_node)
 
     async def _clear_stale(
         self, device: Device, problem: Problem, report: Report, foreign: Problem | None
     ) -> None:
         device = await self._context.patch_device(device, annotations={names.ASSIGNMENT: None})
-        await self._record(Placement(device), report, foreign)
+        if (status := self._status(Placement(device), {}, report, foreign)) != device.status:
+            await self._record(device, status)
         await self._context.events.warn(GPU_DEVICE, device.metadata, problem.reason, problem.message)
 
-    async def _record(self, placement: Placement, report: Report, foreign: Problem | None) -> None:
+    def _status(
+        self, placement: Placement, offers: dict[str, Offer | None], report: Report, foreign: Problem | None
+    ) -> DeviceStatus:
         device, pool = placement.device, placement.member_of
         status = device.status
         last = placement.named.ref if placement.named else status.last_pool_ref
-        if last and last.claim not in assignments(device.metadata):
+        if last and not placement.named and last.claim not in assignments(device.metadata):
             last = None
         uuid = status.hardware.uuid if status.hardware else None
-        offer = next((gpu.offer for gpu in report.gpus if gpu.hardware.uuid == uuid), None)
         # The agent has business with a member, and with a GPU whose MIG mode it has yet to give back.
         paused = foreign and (
             status.pool_ref or any(record.uuid == uuid for record in report.original_mig_modes)
         )
-        finding = _assigned(placement, offer, foreign)
+        finding = _assigned(placement, offers.get(uuid or ""), foreign)
         conditions = set_condition(
             status.conditions, ASSIGNED, finding, device.metadata.generation, self._context.client.clock
         )
-        wanted = replace(
+        return replace(
             status,
-            pool_ref=pool.ref if pool else None,
+            pool_ref=last if pool else None,
             pool_uid=pool.metadata.uid if pool else None,
             member_uuid=uuid if pool else None,
             last_pool_ref=last,
             paused=True if paused else None,
             conditions=conditions,
+        ).with_state()
+
+    async def _record(self, device: Device, status: DeviceStatus) -> None:
+        # A member's own status changes no plan. One that leaves, or is paused, is planned again.
+        settled = status.pool_ref and not status.paused
+        await self._context.write_device_status(
+            device, status, unheard_by=self._on_device if settled else None
         )
-        await self._context.write_device_status(device, wanted)
-        if wanted.pool_uid != status.pool_uid:
-            name, move = device.metadata.name, "joined" if pool else "left"
-            log.info("%s %s %s", name, move, wanted.pool_ref or status.pool_ref, extra={"device": name})
-        if finding and finding.reason in _WORTH_AN_EVENT and conditions != status.conditions:
-            await self._context.events.warn(GPU_DEVICE, device.metadata, finding.reason, finding.message)
+        before = device.status
+        if status.pool_uid != before.pool_uid and log.isEnabledFor(logging.INFO):
+            name, move = device.metadata.name, "joined" if status.pool_ref else "left"
+            log.info("%s %s %s", name, move, status.pool_ref or before.pool_ref, extra={"device": name})
+        assigned = find_condition(status.conditions, ASSIGNED)
+        if assigned and assigned.reason in _WORTH_AN_EVENT and status.conditions != before.conditions:
+            await self._context.events.warn(GPU_DEVICE, device.metadata, assigned.reason, assigned.message)
+
+
+def _is_bystander(device: Device | None) -> bool:
+    """No pool has it, had it or could take it."""
+    if device is None:
+        return True
+    status = device.status
+    return not (
+        status.pool_ref
+        or status.last_pool_ref
+        or status.auto_attach
+        or status.paused
+        or (device.metadata.annotations and assignments(device.metadata))
+        or find_condition(status.conditions, ASSIGNED)
+    )
 
 
 def _assigned(placement: Placement, offer: Offer | None, foreign: Problem | None) -> Finding | None:
@@ -143,12 +185,12 @@ def _assigned(placement: Placement, offer: Offer | None, foreign: Problem | None
     if healthy and healthy.status != "True" and healthy.reason != INSTANCE_FAULTED:
         return Finding(False, healthy.reason, healthy.message)
     if offer is None or offer.pool_uid != pool.metadata.uid:
-        return Finding(False, "AwaitingAgent", "the node's agent has yet to offer it; check that it runs")
+        return _AWAITING_AGENT
     if offer.obstacle:
         return Finding(False, offer.obstacle.reason, offer.obstacle.message)
     if offer.cordoned:
         return Finding(True, "Cordoned", f"it takes no new Pods until {names.CORDONED} is removed")
-    return Finding(True, "Offered")
+    return _OFFERED
 
 
 def _node_inputs(node: Node) -> tuple[object, ...]:

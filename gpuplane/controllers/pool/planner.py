@@ -1,8 +1,8 @@
 """Which pool each GPU of a node belongs in. It reads the cache, and writes nothing."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 from gpuplane.api import names
 from gpuplane.api.core import Node
@@ -52,13 +52,13 @@ class Planner:
     def plan(self, node: Node, devices: Sequence[Device]) -> list[Placement]:
         """A placement for each device."""
         seats = _Seats(node, self.strays)
-        placements = [self._resolve(device) for device in devices]
-        placements.sort(key=lambda placement: placement.precedence)
+        placements = list(map(self._resolve, devices))
+        placements.sort(key=attrgetter("precedence"))
         for placement in placements:
-            if pool := placement.member_of:
+            if (pool := placement.named) and not placement.problem:
                 placement.problem = seats.take(placement.device, pool)
         for placement in placements:
-            if wants_a_pool(placement.device):
+            if placement.device.status.auto_attach and wants_a_pool(placement.device):
                 for pool in self.automatic.candidates(placement.device, node):
                     if seats.take(placement.device, pool) is None:
                         placement.taker = pool.ref.claim
@@ -66,17 +66,16 @@ class Planner:
         return placements
 
     def _resolve(self, device: Device) -> Placement:
-        claims = assignments(device.metadata)
-        if not claims:
+        if not (device.metadata.annotations and (claims := assignments(device.metadata))):
             return Placement(device)
         if problem := marker_problem(device):
             return Placement(device, problem=problem)
         claim = claims[0]
         pool = self._cache.winner(claim.name)
-        if pool is None or (ref := pool.ref).claim != claim:
+        if pool is None or claim.cluster == bool(pool.metadata.namespace):
             hint = f"the name belongs to {pool.ref}; use {pool.ref.claim.annotation}" if pool else "create it"
             return Placement(device, problem=Problem("PoolNotFound", f"there is no usable {claim}: {hint}"))
-        last = device.status.last_pool_ref
+        last, ref = device.status.last_pool_ref, pool.ref
         if last and last != ref and last.claim == claim:
             message = (
                 f"the annotation was meant for {last}, and the name now belongs to {ref}; "
@@ -94,7 +93,7 @@ class _Seats:
         self._node = node
         self._foreign = foreign_owner(node)
         self._backend: Backend | None = None
-        self._taken: Counter[PoolRef] = Counter()
+        self._taken: dict[PoolRef, int] = {}
         self._node_problems: dict[PoolRef, Problem | None] = {}
 
     def take(self, device: Device, pool: Pool) -> Problem | None:
@@ -116,13 +115,13 @@ class _Seats:
                 f"the node runs {self._backend} and {ref} needs {pool.spec.backend}; a node runs one "
                 "backend, so use another node or unassign this one's other GPUs",
             )
-        limit = pool.spec.resource.max_devices_per_node
-        if limit and self._taken[ref] >= limit:
+        limit, taken = pool.spec.resource.max_devices_per_node, self._taken.get(ref, 0)
+        if limit and taken >= limit:
             return Problem(
                 "MaxDevicesPerNode", f"{ref} takes at most {limit} GPUs from a node; use another node's GPU"
             )
         self._backend = pool.spec.backend
-        self._taken[ref] += 1
+        self._taken[ref] = taken + 1
         return None
 
     def _node_problem(self, pool: Pool) -> Problem | None:

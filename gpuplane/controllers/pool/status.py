@@ -1,10 +1,17 @@
 """A pool's `total` and conditions."""
 
 from gpuplane.api.conditions import Finding, set_condition
-from gpuplane.api.device import Device
 from gpuplane.api.eligibility import units_of
-from gpuplane.api.pool import CONFIGURED, DEGRADED, SUPPORTED, Backend, Capacity, Pool, capacity_fields
-from gpuplane.controllers.cache import membership
+from gpuplane.api.pool import (
+    CONFIGURED,
+    DEGRADED,
+    SUPPORTED,
+    Backend,
+    Capacity,
+    Pool,
+    PoolRef,
+    capacity_fields,
+)
 from gpuplane.controllers.context import Context
 from gpuplane.kube.queue import WorkQueue
 
@@ -17,14 +24,11 @@ class PoolSummary:
     def __init__(self, context: Context) -> None:
         self.queue: WorkQueue[str] = WorkQueue("pool", self._reconcile)
         self._context = context
-        context.cache.devices.on_change(self._on_device)
+        context.cache.on_members = self._on_members
         context.cache.pools.on_change(self._on_pool)
 
-    def _on_device(self, old: Device | None, new: Device | None) -> None:
-        before, after = membership(old), membership(new)
-        if before != after:
-            for ref, _ in filter(None, (before, after)):
-                self.queue.add(ref.name, after=self._context.pool_status_delay(ref))
+    def _on_members(self, ref: PoolRef) -> None:
+        self.queue.add(ref.name, after=self._context.pool_status_delay(ref))
 
     def _on_pool(self, old: Pool | None, new: Pool | None) -> None:
         if pool := new or old:
