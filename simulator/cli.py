@@ -17,6 +17,7 @@ from rich.table import Table
 from rich.text import Text
 
 from gpuplane.cli.streams import Output, OutputOption, ProgressConsole, fail, results
+from simulator.destinations import check_destinations, save
 from simulator.scenario import catalog
 from simulator.scenario.source import ScenarioError
 
@@ -24,7 +25,7 @@ RUN_EXAMPLES = """Examples:
 
 gpuplane sim run
 
-gpuplane sim run scale-100k --json report.json
+gpuplane sim run scale-100k --json report.json --html report.html
 
 gpuplane sim run my-fleet.yaml --seed 7 -o json
 
@@ -59,6 +60,10 @@ def run(
     json_file: Annotated[
         Path | None, typer.Option("--json", metavar="FILE", help="Also write the report here.")
     ] = None,
+    html_file: Annotated[
+        Path | None,
+        typer.Option("--html", metavar="FILE", help="Also write the report here, as one offline page."),
+    ] = None,
     output: OutputOption = Output.TABLE,
     kubeconfig: Annotated[
         Path | None,
@@ -78,6 +83,7 @@ def run(
     _stop_on_signals(show_cursor=errors.is_interactive)
 
     from simulator import display
+    from simulator.html.page import render
     from simulator.run import run_plan
     from simulator.scenario.document import Document
     from simulator.scenario.plan import make_plan
@@ -86,8 +92,8 @@ def run(
     gc.set_threshold(100_000, 10_000)
     with _bad_input():
         plan = make_plan(Document(catalog.locate(scenario)), seed)
-        if json_file:
-            _check_writable(json_file, inputs=[*plan.document.files(), *filter(None, [kubeconfig])])
+        inputs = [*plan.document.files(), *filter(None, [kubeconfig])]
+        check_destinations({"--json": json_file, "--html": html_file}, inputs=inputs)
         if kubeconfig:
             from simulator.live.commands import run_on_cluster
             from simulator.live.share import Shard
@@ -97,11 +103,12 @@ def run(
             report = run_on_cluster(plan, kubeconfig, Shard(*part), errors)
         else:
             with display.live_progress(plan, errors) as show:
-                report = run_plan(plan, on_progress=show)
+                report = run_plan(plan, on_progress=show, history=html_file is not None)
     gc.freeze()  # Or the interpreter would spend seconds on collecting them as it exits.
     # All that is left is output, which an interruption could only cut in half.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    saved = json_file is None or _save(json_file, report.to_json())
+    saved = json_file is None or save("--json", json_file, report.to_json())
+    saved &= html_file is None or save("--html", html_file, render(report))
     with results() as console:
         if output is Output.JSON:
             typer.echo(report.to_json(), nl=False)
@@ -183,33 +190,6 @@ def _parse_shard(text: str, kubeconfig: Path | None) -> tuple[int, int]:
             f"{text!r} is not I/N with I from 0 to N-1, such as 0/4", param_hint="--shard"
         )
     return int(match[1]), int(match[2])
-
-
-def _check_writable(path: Path, *, inputs: list[Path]) -> None:
-    """Before the run, so that minutes of it are not lost to a typing mistake."""
-    if str(path) == "-":
-        raise ScenarioError("--json takes a file; for standard output, use -o json")
-    try:
-        if path.exists() and any(file.exists() and path.samefile(file) for file in inputs):
-            raise ScenarioError(f"--json {path}: the run reads this file; give another")
-        writable = (
-            not path.is_dir()
-            and os.access(path if path.exists() else path.parent, os.W_OK)
-            and path.parent.is_dir()
-        )
-    except OSError:
-        writable = False
-    if not writable:
-        raise ScenarioError(f"--json {path}: cannot be written; give a file in a folder that exists")
-
-
-def _save(path: Path, content: bytes) -> bool:
-    try:
-        path.write_bytes(content)
-    except OSError as error:
-        typer.echo(f"error: --json {path}: {error.strerror}", err=True)
-        return False
-    return True
 
 
 def _stop_on_signals(*, show_cursor: bool) -> None:

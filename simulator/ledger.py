@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from collections.abc import Callable
 
 from fakes.apiserver.admission import User
 from gpuplane.admission.manifests import AGENT_USER
@@ -19,9 +20,13 @@ class WriteLedger:
         # By the controllers and agents alone.
         self.by_resource: Counter[str] = Counter()
         self.by_device: Counter[str] = Counter()
+        # Told the resource of each write.
+        self.on_write: Callable[[str], None] | None = None
 
     def record(self, user: User, request: Request) -> None:
         resource = request.kind.plural
+        if self.on_write:
+            self.on_write(resource)
         if resource != "leases":
             self.total += 1
             self.last_at = asyncio.get_running_loop().time()

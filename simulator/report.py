@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import msgspec
 
@@ -11,9 +11,51 @@ from fakes.apiserver.table import decode
 from gpuplane.api.conditions import find_condition
 from gpuplane.api.device import ASSIGNED, GPU_DEVICE, DeviceState
 from simulator.actors import Actors
+from simulator.history import History
 from simulator.scenario.plan import Plan
 
 MAX_VIOLATIONS = 1000
+
+
+class QueueWait(msgspec.Struct, frozen=True):
+    """Seconds from a Pod's first submission to its start. One still `waiting` counts with its wait so far."""
+
+    pods: int = 0
+    waiting: int = 0
+    p50: float = 0
+    p95: float = 0
+    p99: float = 0
+    max: float = 0
+
+
+class FaultResult(msgspec.Struct, rename="camel"):
+    kind: str
+    target: str
+    # Both since the run began. A fault has ended when its cause was lifted.
+    at_seconds: float
+    ended_seconds: float | None
+    # From its end, or its start if it has no duration, until the cluster is right again. None if never.
+    recovery_seconds: float | None
+    detail: str = ""
+
+
+class ExpectationResult(msgspec.Struct):
+    name: str
+    limit: float
+    # None if it never came about.
+    measured: float | None
+    met: bool
+    # "seconds", or nothing for a count.
+    unit: str = ""
+
+
+class ApiLoad(msgspec.Struct):
+    reads: int
+    writes: int
+    lists: int
+    relists: int
+    watches: int
+    deliveries: int
 
 
 class PoolResult(msgspec.Struct, rename="camel"):
@@ -23,6 +65,9 @@ class PoolResult(msgspec.Struct, rename="camel"):
     peak_used: int
     namespace: str
     unit: str
+    queue_wait: QueueWait = QueueWait()
+    # Unit-seconds that running Pods held, over those that the pool had, while the workloads ran.
+    utilisation: float = 0
 
 
 class PodCounts(msgspec.Struct):
@@ -67,9 +112,22 @@ class Report(msgspec.Struct, rename="camel"):
     digest: str
     # In real time: the longest that a timer of the simulator's own was late.
     lag_seconds: float = 0
+    queue_wait: QueueWait = QueueWait()
+    peak_gpus_in_use: int = 0
+    faults: list[FaultResult] = []
+    expectations: list[ExpectationResult] = []
+    # By component. Only a simulated API server can tell.
+    api: dict[str, ApiLoad] = {}
+    # For the page alone.
+    history: History | msgspec.UnsetType = msgspec.UNSET
+
+    def set_expectations(self, results: Sequence[ExpectationResult]) -> None:
+        self.expectations = list(results)
+        self.ok = not self.violations and all(result.met for result in results)
 
     def to_json(self) -> bytes:
-        return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
+        public = msgspec.structs.replace(self, history=msgspec.UNSET)
+        return msgspec.json.format(msgspec.json.encode(public)) + b"\n"
 
 
 def summarise(
@@ -82,6 +140,7 @@ def summarise(
     writes: WriteCounts,
     converged_seconds: float,
     virtual_seconds: float,
+    faults: Sequence[FaultResult] = (),
 ) -> Report:
     devices, pods = storage.tables[GPU_DEVICE.plural], storage.tables["pods"]
     if more := violations[MAX_VIOLATIONS:]:
@@ -108,6 +167,7 @@ def summarise(
         virtual_seconds=round(virtual_seconds, 3),
         wall_seconds=0,
         digest=digest(storage),
+        faults=list(faults),
     )
 
 

@@ -10,14 +10,12 @@ from typing import NamedTuple
 
 from gpuplane.api.core import POD
 from gpuplane.api.device import GPU_DEVICE, DeviceState
-from gpuplane.kube.informer import Informer
-from gpuplane.kube.pools import PoolCache
 from simulator.actors import Actors, for_each
 from simulator.loop import run_virtually
+from simulator.recording.observer import Observer
 from simulator.report import Report, WriteCounts, summarise
 from simulator.scenario.plan import Plan
 from simulator.scenario.source import ScenarioError
-from simulator.tally import Tally
 from simulator.world import NotSettling, World
 
 # A run ends with this much idle time, in which nothing but the Lease may be written.
@@ -33,10 +31,15 @@ class Progress(NamedTuple):
     writes: int
 
 
-def run_plan(plan: Plan, *, on_progress: Callable[[Progress], None] | None = None) -> Report:
-    """Raises `ScenarioError` for a pool that the API server refuses. Any other failure is a violation."""
+def run_plan(
+    plan: Plan, *, on_progress: Callable[[Progress], None] | None = None, history: bool = False
+) -> Report:
+    """Raises `ScenarioError` for a pool that the API server refuses. Any other failure is a violation.
+
+    `history` adds what the page draws to the report, and changes nothing else.
+    """
     started = time.perf_counter()
-    run = _Run(plan)
+    run = _Run(plan, history)
 
     def tick() -> None:
         if on_progress and (progress := run.progress()):
@@ -65,14 +68,16 @@ def logged_errors(failures: dict[str, None]) -> Iterator[None]:
 
 
 class _Run:
-    def __init__(self, plan: Plan) -> None:
+    _observer: Observer
+
+    def __init__(self, plan: Plan, history: bool) -> None:
         self.failures: dict[str, None] = {}
         self._plan = plan
+        self._history = history
         self._phase = "starting"
         self._world: World | None = None
         self._writes = WriteCounts({})
         self._converged_at = 0.0
-        self._tally = Tally()
 
     def progress(self) -> Progress | None:
         if self._world is None:
@@ -95,6 +100,7 @@ class _Run:
                 seed=self._plan.seed, settings=self._plan.document.scenario.settings
             ) as world:
                 self._world, actors = world, Actors(world.admin, self._plan)
+                self._observer = Observer(world, self._plan, history=self._history)
                 await self._play(world, actors)
                 self._phase = "checking"
                 # Before the block ends, which stops the agents and Pods.
@@ -109,34 +115,35 @@ class _Run:
             result = self._report(self._world, actors, [])
         return result
 
-    async def _play(self, world: World, actors: Actors) -> None:
-        ledger = world.ledger
-        pools, pods = PoolCache(world.admin), Informer(world.admin, POD)
-        pools.on_change(self._tally.on_pool)
-        pods.on_change(self._tally.on_pod)
-        for informer in (*pools.informers, pods):
-            world.scope.spawn(informer.run())
+    def _enter(self, phase: str) -> None:
+        self._phase = phase
+        self._observer.recorder.enter(phase)
 
-        self._phase = "creating pools"
+    async def _play(self, world: World, actors: Actors) -> None:
+        ledger, tally = world.ledger, self._observer.tally
+        self._observer.start()
+
+        self._enter("creating pools")
         await actors.create_pools()
-        self._phase = "discovering GPUs"
+        self._enter("discovering GPUs")
         await for_each(self._plan.nodes, lambda node: world.add_node(node.machine(), node.labels))
         await world.settle()
-        self._phase = "assigning GPUs"
+        self._enter("assigning GPUs")
         await actors.assign_gpus()
         await world.settle()
         self._converged_at = ledger.last_at
         self._writes.most_per_device = max(ledger.by_device.values(), default=0)
         self._writes.others_per_node = round(ledger.other_than("gpudevices", "leases") / len(world.nodes), 2)
 
-        self._phase = "running Pods"
+        self._enter("running Pods")
         await actors.submit_pods()
         await world.settle()
-        while self._tally.finite_pods:
-            await self._tally.finite_pods_ended()
+        while tally.finite_pods:
+            await tally.finite_pods_ended()
             await world.settle()
 
-        self._phase = "idling"
+        self._enter("idling")
+        self._observer.recorder.end_work()
         before = ledger.total
         await asyncio.sleep(IDLE_SECONDS)
         self._writes.when_settled = ledger.total - before
@@ -147,13 +154,15 @@ class _Run:
 
     def _report(self, world: World, actors: Actors, found: list[str]) -> Report:
         self._writes.by_resource = dict(world.ledger.by_resource.most_common())
-        return summarise(
+        report = summarise(
             self._plan,
             world.server.storage,
             actors,
             violations=[*self.failures, *found],
-            peaks=self._tally.peaks,
+            peaks=self._observer.tally.peaks,
             writes=self._writes,
             converged_seconds=self._converged_at,
             virtual_seconds=asyncio.get_running_loop().time(),
         )
+        self._observer.complete(report, first_tries=actors.first_tries)
+        return report
