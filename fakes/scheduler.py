@@ -20,7 +20,7 @@ from gpuplane.api.pod_requests import effective_requests
 from gpuplane.api.quantity import parse_quantity
 from gpuplane.api.selectors import LabelSelector, Requirement
 from gpuplane.kube.client import Client
-from gpuplane.kube.errors import ApiError
+from gpuplane.kube.errors import Conflict, NotFound
 from gpuplane.kube.informer import Informer
 from gpuplane.kube.queue import WorkQueue
 from gpuplane.tasks import TaskScope
@@ -200,16 +200,16 @@ class Scheduler:
         metadata = claim.pod.metadata
         self._line(claim)[metadata.uid] = claim
         if not claim.told_unschedulable:
-            claim.told_unschedulable = True
             condition = {
                 "type": "PodScheduled",
                 "status": "False",
                 "reason": "Unschedulable",
                 "message": self._why_unschedulable(claim),
             }
-            with suppress(ApiError):  # The note is a courtesy; the Pod waits either way.
+            with suppress(Conflict, NotFound):  # The Pod has moved on. After any other error we try again.
                 patch = {"status": {"conditions": [condition]}}
                 await self._client.patch_unchanged(POD, metadata, patch, subresource="status")
+            claim.told_unschedulable = True
 
 
 @lru_cache(maxsize=1024)

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 from agent.engines.injection import ContainerAllocation
 from agent.engines.plugin import AllocationRefused, Checkpoint, CheckpointEntry, HeldDevices, PluginDevice
-from gpuplane.tasks import TaskScope
+from gpuplane.tasks import TaskScope, forever
 
 # How long a plugin takes to notice that a restarted kubelet has deleted its socket.
 REREGISTER_SECONDS = 1.0
@@ -69,6 +69,7 @@ class DeviceManager:
         self._written: tuple[dict[str, Booking], dict[str, dict[str, bool]]] = {}, {}
         self._writes = 0
         self._readmitted_at = 0.0
+        self._stopped = False
         self._expiries: dict[str, asyncio.TimerHandle] = {}
         self._scope = scope
         self._rng = rng
@@ -122,7 +123,15 @@ class DeviceManager:
     def serving(self) -> list[str]:
         return list(self._endpoints)
 
+    def stop(self) -> None:
+        """Until `restart`, it hears no plugin and answers no call."""
+        self._stopped, self.answering = True, False
+        for _, listener in self._endpoints.values():
+            listener.cancel()
+
     def restart(self) -> None:
+        if self._stopped:
+            self._stopped, self.answering = False, True
         for plugin, _ in list(self._endpoints.values()):
             self._connect(plugin, delay=REREGISTER_SECONDS)
         self.start_over()
@@ -196,7 +205,7 @@ class DeviceManager:
         self._endpoints[plugin.resource_name] = plugin, self._scope.spawn(self._listen(plugin, delay))
 
     async def _listen(self, plugin: Plugin, delay: float) -> None:
-        await asyncio.sleep(delay)
+        await (forever() if self._stopped else asyncio.sleep(delay))
         self.registrations += 1
         resource = plugin.resource_name
         if expiry := self._expiries.pop(resource, None):

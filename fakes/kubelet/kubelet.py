@@ -12,7 +12,7 @@ from fakes.kubelet.devices import DeviceManager
 from fakes.kubelet.runtime import ResolveCdi, RunningPod, StartError, named_by_uuid
 from fakes.nvml.machine import Machine
 from gpuplane.api.core import NODE, POD, Pod, Taint
-from gpuplane.api.meta import Object
+from gpuplane.api.meta import Object, ObjectMeta
 from gpuplane.api.names import node_label_value
 from gpuplane.kube.client import Client, Scope
 from gpuplane.kube.errors import AlreadyExists, ApiError, Conflict, NotFound
@@ -57,6 +57,10 @@ class Kubelet:
         self._pod_scope = Scope(labels=only_pods, fields=f"spec.nodeName={machine.name}")
         self._status_due = Debouncer(quiet=0.1, at_most=1)
         self._pods: dict[str, asyncio.Task[object]] = {}
+        self._process: tuple[asyncio.Task[object], ...] = ()
+        # While it is stopped: what its Pods wait for. And the Pods that it had when it last stopped.
+        self._back: asyncio.Event | None = None
+        self._inherited: tuple[str, ...] = ()
 
     async def register(self) -> None:
         """Create the Node, and keep working in the scope."""
@@ -74,10 +78,45 @@ class Kubelet:
         if self._taints:
             manifest["spec"] = {"taints": self._taints}
         await _persist(lambda: self._client.create(_NODE, manifest))
+        self._begin()
+
+    def stop(self) -> None:
+        """As if it were killed. Containers run on, and the API server hears nothing until `start`."""
+        self._back = self._back or asyncio.Event()
+        self._inherited = tuple(dict.fromkeys((*self._inherited, *self._pods)))
+        for task in self._process:
+            task.cancel()
+        self.devices.stop()
+
+    def start(self) -> None:
+        """After `stop`."""
+        back, self._back = self._back, None
+        if back:
+            back.set()
+            self.devices.restart()
+            self._status_due.poke()
+            self._begin()
+
+    def kill(self, uid: str, message: str) -> None:
+        """The containers of a booked Pod die, and it fails."""
+        booking = self.devices.bookings[uid]
+        pod = Pod(ObjectMeta(booking.pod, namespace=booking.namespace, uid=uid))
+        self._stop(pod)
+        failure = self._set_status(pod, phase="Failed", reason="Error", message=message, **_NOT_READY)
+        self._pods[uid] = self._scope.spawn(failure)
+
+    def _begin(self) -> None:
         pods = Informer(self._client, POD, self._pod_scope, from_server_cache=True)
         pods.on_change(self._on_pod)
-        self._scope.spawn(pods.run())
-        self._scope.spawn(self._publish_allocatable())
+        if self._inherited:
+            pods.on_synced(lambda: self._drop_deleted({pod.metadata.uid for pod in pods.values()}))
+        self._process = self._scope.spawn(pods.run()), self._scope.spawn(self._publish_allocatable())
+
+    def _drop_deleted(self, listed: set[str]) -> None:
+        inherited, self._inherited = self._inherited, ()
+        for uid in inherited:
+            if uid not in listed and (task := self._pods.pop(uid, None)):
+                task.cancel()
 
     def _observe(self) -> None:
         if self.observer:
@@ -115,7 +154,7 @@ class Kubelet:
                 self._scope.spawn(self._finish_deletion(new))
         elif new.status.finished:
             self._stop(new)
-        elif old is None:
+        elif old is None and new.metadata.uid not in self._inherited:
             self._pods[new.metadata.uid] = self._scope.spawn(self._run(new))
 
     def _stop(self, pod: Pod) -> None:
@@ -161,11 +200,15 @@ class Kubelet:
     async def _set_status(self, pod: Pod, **status: object) -> None:
         metadata = pod.metadata
         patch = {"metadata": {"uid": metadata.uid}, "status": status}
-        await _persist(
-            lambda: self._client.patch(
+
+        async def write() -> None:
+            while self._back:
+                await self._back.wait()
+            await self._client.patch(
                 POD, metadata.name, patch, namespace=metadata.namespace, subresource="status"
             )
-        )
+
+        await _persist(write)
 
 
 async def _persist(write: Callable[[], Awaitable[object]]) -> None:

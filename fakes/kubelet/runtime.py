@@ -48,6 +48,7 @@ class RunningPod:
         self._grants: list[list[Grant]] = []
         # How many of the grants belong to containers that are running.
         self._in_use = 0
+        self._started_at = 0.0
 
     @contextmanager
     def admitted(self) -> Iterator[None]:
@@ -75,9 +76,13 @@ class RunningPod:
                     await self._run_for(self._seconds(INIT_SECONDS) or 0)
             else:
                 running.enter_context(self._container(grants))
+        self._started_at = asyncio.get_running_loop().time()
 
     async def finish(self) -> None:
-        await self._run_for(self._seconds(RUN_SECONDS))
+        """Containers run on however long their kubelet takes to say that they have started."""
+        seconds = self._seconds(RUN_SECONDS)
+        ran = asyncio.get_running_loop().time() - self._started_at
+        await self._run_for(seconds and max(0, seconds - ran))
 
     def _seconds(self, annotation: str) -> float | None:
         text = self._pod.metadata.annotations.get(annotation)
