@@ -11,16 +11,19 @@ from fakes.nvml.machine import slot_address
 from gpuplane.api import names
 from gpuplane.api.core import NAMESPACE, POD
 from gpuplane.api.device import GPU_DEVICE
-from gpuplane.api.meta import Kind, Object
+from gpuplane.api.meta import Kind, Object, object_key
 from gpuplane.kube.client import Client
 from gpuplane.kube.errors import AlreadyExists, ApiError
 from gpuplane.tasks import run_together
+from simulator.retries import create_once, on_schedule, persist
 from simulator.scenario.plan import SHARED_NAMESPACE, Plan, PlannedPod, PlannedPool
 
 T = TypeVar("T")
 
 # Requests that the actors have in flight at once.
 PARALLEL = 16
+# How long they keep trying, where no fault of the scenario explains an outage.
+PATIENCE_SECONDS = 60.0
 
 ENABLED = {"labels": {names.ENABLED_LABEL: "true"}}
 
@@ -46,8 +49,11 @@ class Actors:
         # What admission refused, by its message without the object's name.
         self.denied_pods: Counter[str] = Counter()
         self.denied_assignments: Counter[str] = Counter()
+        # On the loop's clock, by the Pod's `namespace/name`. Its wait counts from here, retries included.
+        self.first_tries: dict[str, float] = {}
         self._plan = plan
         self._client = client
+        self._patience = _patience(plan)
 
     async def create_pools(self) -> None:
         await for_each(self._namespaces(), self._enable_namespace)
@@ -57,30 +63,35 @@ class Actors:
         await for_each(((pool, slot) for pool in self._plan.pools for slot in pool.slots), self._assign)
 
     async def submit_pods(self) -> None:
-        loop = asyncio.get_running_loop()
-        origin = loop.time()
+        """Returns once each is created or denied."""
+        origin = asyncio.get_running_loop().time()
+        await on_schedule(
+            ((origin + pod.start, pod) for pod in self._plan.pods), self._submit, at_once=PARALLEL
+        )
 
-        async def submit(pod: PlannedPod) -> None:
-            await asyncio.sleep(origin + pod.start - loop.time())
-            try:
-                await self._client.create(_POD, self._pod_manifest(pod))
-                self.pods_created += 1
-            except ApiError as error:
-                self.denied_pods[_denial(error, f"Pod {pod.namespace}/{pod.name} ")] += 1
-
-        await for_each(self._plan.pods, submit)
+    async def _submit(self, pod: PlannedPod) -> None:
+        key = object_key(pod.name, pod.namespace)
+        self.first_tries[key] = asyncio.get_running_loop().time()
+        try:
+            await create_once(self._client, _POD, self._pod_manifest(pod), patience=self._patience)
+            self.pods_created += 1
+        except ApiError as error:
+            self.denied_pods[_denial(error, f"Pod {key} ")] += 1
 
     def _namespaces(self) -> list[str]:
         return [SHARED_NAMESPACE, *self._plan.namespaces]
 
     async def _create(self, kind: Kind[Any], manifest: dict[str, Any]) -> None:
-        await self._client.create(kind, manifest)
+        await create_once(self._client, kind, manifest, patience=self._patience)
+
+    async def _patch(self, kind: Kind[Any], name: str, patch: dict[str, Any]) -> None:
+        await persist(lambda: self._client.patch(kind, name, patch), patience=self._patience)
 
     async def _enable_namespace(self, name: str) -> None:
         try:
-            await self._client.create(NAMESPACE, NAMESPACE.manifest(name, metadata=ENABLED))
+            await self._create(NAMESPACE, NAMESPACE.manifest(name, metadata=ENABLED))
         except AlreadyExists:
-            await self._client.patch(NAMESPACE, name, {"metadata": ENABLED})
+            await self._patch(NAMESPACE, name, {"metadata": ENABLED})
 
     async def _create_pool(self, pool: PlannedPool) -> None:
         kind = pool.ref.kind
@@ -106,7 +117,7 @@ class Actors:
             pool.ref.claim.annotation: pool.ref.name,
         }
         try:
-            await self._client.patch(_DEVICE, name, {"metadata": {"annotations": annotations}})
+            await self._patch(_DEVICE, name, {"metadata": {"annotations": annotations}})
         except ApiError as error:
             self.denied_assignments[_denial(error, f"GPUDevice {name} cannot be assigned: ")] += 1
 
@@ -127,6 +138,12 @@ def pod_manifest(pod: PlannedPod) -> dict[str, Any]:
         metadata={"annotations": annotations},
         spec={"restartPolicy": "Never", "containers": [container]},
     )
+
+
+def _patience(plan: Plan) -> float:
+    """Past the end of the last fault, by a day: under a share of errors, success is a matter of luck."""
+    ends = ((fault.until or fault.at) + (fault.lasts or 0) + 86400 for fault in plan.document.scenario.faults)
+    return max(ends, default=PATIENCE_SECONDS)
 
 
 def _denial(error: ApiError, subject: str) -> str:

@@ -10,6 +10,7 @@ from gpuplane.api.model import Model
 from gpuplane.api.pool import PoolResource, PoolSpec, Unit
 from gpuplane.controllers.settings import ControllerSettings
 from simulator.scenario.durations import parse_seconds
+from simulator.scenario.fault_format import Expect, FaultEntry
 
 MAX_NODES = 50_000
 MAX_FLEET_GPUS = 400_000
@@ -58,3 +59,5 @@ class Scenario(Model, frozen=True):
     settings: ControllerSettings = ControllerSettings()
     pools: tuple[PoolEntry, ...] = ()
     workloads: tuple[WorkloadEntry, ...] = ()
+    faults: tuple[FaultEntry, ...] = ()
+    expect: Expect = Expect()
