@@ -24,7 +24,8 @@ def render(report: Report) -> bytes:
     style = "".join(_read(f"{name}.css") for name in _STYLES)
     script = '"use strict";\n' + "".join(_read(f"{name}.js") for name in _SCRIPTS)
     page = Template(_read("page.html")).substitute(
-        title=escape(f"{'OK' if report.ok else 'FAILED'}: {report.scenario}, seed {report.seed}"),
+        verdict="OK" if report.ok else "FAILED",
+        run=escape(f"{report.scenario}, seed {report.seed}"),
         style=style,
         script=script,
         style_hash=_hash(style),
