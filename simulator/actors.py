@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeVar
 
-from fakes.kubelet.runtime import RUN_SECONDS
+from fakes.kubelet.runtime import INIT_SECONDS, RUN_SECONDS
 from fakes.nvml.machine import slot_address
 from gpuplane.api import names
 from gpuplane.api.core import NAMESPACE, POD
@@ -24,8 +24,6 @@ T = TypeVar("T")
 PARALLEL = 16
 # How long they keep trying, where no fault of the scenario explains an outage.
 PATIENCE_SECONDS = 60.0
-
-ENABLED = {"labels": {names.ENABLED_LABEL: "true"}}
 
 _DEVICE = GPU_DEVICE.view(Object)
 _POD = POD.view(Object)
@@ -56,7 +54,7 @@ class Actors:
         self._patience = _patience(plan)
 
     async def create_pools(self) -> None:
-        await for_each(self._namespaces(), self._enable_namespace)
+        await for_each(self._namespaces(), self._create_namespace)
         await for_each(self._plan.pools, self._create_pool)
 
     async def assign_gpus(self) -> None:
@@ -76,6 +74,8 @@ class Actors:
             await create_once(self._client, _POD, self._pod_manifest(pod), patience=self._patience)
             self.pods_created += 1
         except ApiError as error:
+            if pod.template and error.code in (400, 422):
+                raise pod.template.manifest.error(pod.template.place(_field(error)), error.message) from None
             self.denied_pods[_denial(error, f"Pod {key} ")] += 1
 
     def _namespaces(self) -> list[str]:
@@ -87,11 +87,16 @@ class Actors:
     async def _patch(self, kind: Kind[Any], name: str, patch: dict[str, Any]) -> None:
         await persist(lambda: self._client.patch(kind, name, patch), patience=self._patience)
 
-    async def _enable_namespace(self, name: str) -> None:
+    def _namespace_manifest(self, name: str) -> dict[str, Any]:
+        labels = {} if name in self._plan.disabled_namespaces else {names.ENABLED_LABEL: "true"}
+        return NAMESPACE.manifest(name, metadata={"labels": labels})
+
+    async def _create_namespace(self, name: str) -> None:
+        manifest = self._namespace_manifest(name)
         try:
-            await self._create(NAMESPACE, NAMESPACE.manifest(name, metadata=ENABLED))
+            await self._create(NAMESPACE, manifest)
         except AlreadyExists:
-            await self._patch(NAMESPACE, name, {"metadata": ENABLED})
+            await self._patch(NAMESPACE, name, {"metadata": {"labels": manifest["metadata"]["labels"]}})
 
     async def _create_pool(self, pool: PlannedPool) -> None:
         kind = pool.ref.kind
@@ -102,10 +107,9 @@ class Actors:
         except ApiError as error:
             if error.code not in (403, 422):
                 raise
-            # The API server alone judges a pool. Its message names the field, which gives the line.
-            field = re.search(r"\b(?:spec|metadata)((?:\.\w+(?:\[\d+\])?)+)", error.message)
-            key = field[1] if field else ".name" if "name" in error.message else ""
-            raise self._plan.document.error(pool.place + key, error.message) from None
+            # The API server alone judges a pool.
+            field = _field(error) or ("metadata.name" if "name" in error.message else "")
+            raise self._plan.pool_error(pool, field, error.message) from None
 
     async def _assign(self, assignment: tuple[PlannedPool, tuple[str, int]]) -> None:
         pool, (node, slot) = assignment
@@ -126,18 +130,25 @@ class Actors:
 
 
 def pod_manifest(pod: PlannedPod) -> dict[str, Any]:
-    container = {
-        "name": "main",
-        "image": "job",
-        "resources": {"limits": {pod.pool.claim.resource_name: str(pod.units)}},
-    }
     annotations = {} if pod.duration is None else {RUN_SECONDS: str(pod.duration)}
+    metadata: dict[str, Any] = {"annotations": annotations}
+    if template := pod.template:
+        spec = template.pod_spec()
+        metadata["labels"] = dict(template.labels)
+        if INIT_SECONDS in template.seconds:
+            annotations[INIT_SECONDS] = str(template.seconds[INIT_SECONDS])
+    else:
+        limits = {pod.pool.claim.resource_name: str(pod.units)}
+        spec = {"containers": [{"name": "main", "image": "job", "resources": {"limits": limits}}]}
     return POD.manifest(
-        pod.name,
-        namespace=pod.namespace,
-        metadata={"annotations": annotations},
-        spec={"restartPolicy": "Never", "containers": [container]},
+        pod.name, namespace=pod.namespace, metadata=metadata, spec={"restartPolicy": "Never", **spec}
     )
+
+
+def _field(error: ApiError) -> str:
+    """The first that the message names, which gives the line."""
+    field = re.search(r"\b(?:spec|metadata)(?:\.\w+(?:\[\d+\])?)+", error.message)
+    return field[0] if field else ""
 
 
 def _patience(plan: Plan) -> float:

@@ -24,7 +24,7 @@ def read_jobs(path: Path) -> tuple[list[Job], int]:
 
 def _job(row: Row) -> Job | None:
     # A part of a GPU has num_gpu 1, and so becomes a whole card.
-    if not (gpus := row.count("num_gpu", 0, MAX_GPUS)):
+    if not (gpus := row.whole("num_gpu", 0, MAX_GPUS)):
         return None
     # Not from scheduled_time: Pods that never got a node lack it, and they are demand too.
     start, end = row.seconds("creation_time"), row.seconds("deletion_time")
@@ -41,7 +41,7 @@ def read_nodes(path: Path) -> Counter[NodeShape]:
 
 
 def _node(row: Row) -> NodeShape | None:
-    if not (gpus := row.count("gpu", 0, MAX_GPUS)):
+    if not (gpus := row.whole("gpu", 0, MAX_GPUS)):
         return None
     model = row.cells["model"]
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9 ._-]{0,62}", model):

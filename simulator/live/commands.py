@@ -31,6 +31,7 @@ from simulator.live.visit import visit
 from simulator.live.workspace import BadFolder, Workspace, workspace
 from simulator.report import Report
 from simulator.run import Progress
+from simulator.scenario.fault_format import Expect
 from simulator.scenario.plan import Plan
 
 
@@ -52,8 +53,16 @@ class _ToConsole(logging.Handler):
             self._say(f"warning: {record.getMessage()}")
 
 
+def _refuse_faults(plan: Plan, command: str) -> None:
+    if plan.document.scenario.faults:
+        raise plan.document.error(
+            "faults", f"they are injected on virtual time only, and not with {command}; remove them in a copy"
+        )
+
+
 def run_on_cluster(plan: Plan, kubeconfig: Path, shard: Shard, console: Console) -> Report:
     say = _speaker(console)
+    _refuse_faults(plan, "--kubeconfig")
     try:
         access = credentials.from_kubeconfig(kubeconfig)
     except CredentialsError as error:
@@ -80,6 +89,13 @@ def run_on_cluster(plan: Plan, kubeconfig: Path, shard: Shard, console: Console)
 
 def bring_up(plan: Plan, root: Path, console: Console) -> None:
     say = _speaker(console)
+    _refuse_faults(plan, "`sim up`")
+    if plan.document.scenario.expect != Expect():
+        raise plan.document.error(
+            "expect", "`sim up` runs until it is stopped and gives no verdict; use `sim run`"
+        )
+    for note in plan.notes:
+        say(f"note: {note}")
     if len(plan.nodes) > (most := most_nodes()):
         fail(f"the limit on open files allows {most:,} nodes; raise it, or use a smaller fleet", 2)
     for number in stop_signals():

@@ -20,8 +20,8 @@ from gpuplane.api.node_state import GPU_NODE_STATE
 from gpuplane.api.pool import CLUSTER_GPU_POOL, GPU_POOL
 from gpuplane.kube.client import Client, Scope
 from gpuplane.kube.errors import AlreadyExists, ApiError, Conflict, NotFound
-from simulator.actors import ENABLED, Actors, for_each
-from simulator.live.share import FAKE_TAINT, PREFIX, RUN_LABEL, Share
+from simulator.actors import Actors, for_each
+from simulator.live.share import PREFIX, RUN_LABEL, Share, confine_pod
 from simulator.scenario.plan import PlannedPod
 
 # How long a namespace may take to go. It is the cluster's own controller that empties it.
@@ -51,8 +51,9 @@ class Guest(Actors):
         taken = {pool.name for pool in pools if not self._is_ours(pool)}
         for pool in self._plan.pools:
             if pool.ref.name in taken:
-                raise self._plan.document.error(
-                    pool.place,
+                raise self._plan.pool_error(
+                    pool,
+                    "",
                     f"the cluster already has a pool named {pool.ref.name}; rename it in a copy",
                 )
         if left := await self._client.list(_NODE, Scope(labels=self._share.selector)):
@@ -128,8 +129,8 @@ class Guest(Actors):
     def _namespaces(self) -> list[str]:
         return self._plan.namespaces
 
-    async def _enable_namespace(self, name: str) -> None:
-        await self._create(NAMESPACE, NAMESPACE.manifest(name, metadata=ENABLED))
+    async def _create_namespace(self, name: str) -> None:
+        await self._create(NAMESPACE, self._namespace_manifest(name))
 
     async def _create(self, kind: Kind[Any], manifest: dict[str, Any]) -> None:
         metadata, claim = manifest["metadata"], {self._claim: "true"}
@@ -153,17 +154,7 @@ class Guest(Actors):
     def _pod_manifest(self, pod: PlannedPod) -> dict[str, Any]:
         manifest = super()._pod_manifest(pod)
         manifest["metadata"]["labels"] = self._share.labels
-        manifest["spec"] |= {
-            "nodeSelector": self._share.labels,
-            "tolerations": [{"key": FAKE_TAINT.key, "operator": "Exists"}],
-            "automountServiceAccountToken": False,
-            # What the strictest Pod Security level asks, in case that is the cluster's default.
-            "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
-        }
-        manifest["spec"]["containers"][0]["securityContext"] = {
-            "allowPrivilegeEscalation": False,
-            "capabilities": {"drop": ["ALL"]},
-        }
+        confine_pod(manifest["spec"], self._share)
         return manifest
 
 

@@ -12,7 +12,7 @@ from gpuplane.api.device import GPU_DEVICE
 from gpuplane.api.meta import Kind, Object, ObjectMeta
 from gpuplane.api.pool import CLUSTER_GPU_POOL, GPU_POOL
 from gpuplane.kube.client import EVERYTHING, Client, Scope
-from simulator.live.share import FAKE_TAINT
+from simulator.live.share import FAKE_TAINT, RUN_LABEL, SHARD_LABEL
 from simulator.scenario.plan import Plan
 
 
@@ -51,7 +51,9 @@ def _as_simulated(obj: Json) -> Json:
     obj["metadata"].pop("managedFields", None)
     spec = obj.get("spec", {})
     if "containers" in spec:
-        spec.pop("nodeSelector", None)
+        selector = spec.pop("nodeSelector", {})
+        if own := {key: value for key, value in selector.items() if key not in (RUN_LABEL, SHARD_LABEL)}:
+            spec["nodeSelector"] = own
     elif "taints" in spec:
         spec["taints"] = [taint for taint in spec["taints"] if taint["key"] != FAKE_TAINT.key]
     return obj

@@ -4,7 +4,7 @@ import hashlib
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -15,6 +15,8 @@ from gpuplane.api.core import Taint
 from gpuplane.api.pool import DeviceRules, DeviceSelector, PoolRef, PoolSpec
 from gpuplane.api.selectors import LabelSelector
 from simulator.scenario.plan import ZONE_LABEL, Plan, PlannedNode, PlannedPod
+from simulator.scenario.pod_format import REQUIRED
+from simulator.scenario.source import quoted
 
 PREFIX = "sim.gpu.deckhouse.io/"
 RUN_LABEL = f"{PREFIX}run"
@@ -58,6 +60,7 @@ def _labels(run: str, shard: Shard) -> dict[str, str]:
 
 
 def share_of(plan: Plan, shard: Shard) -> Share:
+    """Raises `ScenarioError`."""
     scenario = plan.document.scenario
     run = hashlib.sha256(msgspec.json.encode((scenario, plan.seed, shard.of))).hexdigest()[:8]
     prefix = f"sim-{run}-"
@@ -88,26 +91,35 @@ def share_of(plan: Plan, shard: Shard) -> Share:
         if weights[pool.ref][shard.number]
     ]
     pods = [
-        pod._replace(name=prefix + pod.name, namespace=own(pod.namespace))
+        pod._replace(
+            name=names.shorten(prefix + pod.name, names.MAX_OBJECT_NAME), namespace=own(pod.namespace)
+        )
         for pod, taker in _deal(plan, weights)
         if taker == shard.number
     ]
     used = dict.fromkeys([*(pool.ref.namespace for pool in pools), *(pod.namespace for pod in pods)])
     whole = frozenset(ref.name for ref, shards in weights.items() if shards.keys() == {shard.number})
-    return Share(
-        Plan(plan.document, plan.seed, nodes, pools, pods, list(filter(None, used))), run, shard, whole
-    )
+    disabled = frozenset(map(own, plan.disabled_namespaces))
+    part = Plan(plan.document, plan.seed, nodes, pools, pods, list(filter(None, used)), disabled, plan.notes)
+    return Share(part, run, shard, whole)
 
 
 def _deal(plan: Plan, weights: dict[PoolRef, Counter[int]]) -> Iterator[tuple[PlannedPod, int]]:
     """Each Pod goes to the shard whose part of its pool then has the least load."""
-    load: Counter[tuple[PoolRef, int]] = Counter()
+    by_name = {ref.name: shards for ref, shards in weights.items()}
+    load: Counter[tuple[str, int]] = Counter()
     for pod in plan.pods:
+        pool = pod.pool.name
+        if pod.template and pool not in by_name:
+            raise pod.template.manifest.error(
+                "",
+                f"requests the pool {quoted(pool)}, which is not the scenario's; "
+                "with --kubeconfig, a run keeps away from the cluster's own pools",
+            )
         _, taker = min(
-            ((load[pod.pool, shard] + pod.units) / weight, shard)
-            for shard, weight in weights[pod.pool].items()
+            ((load[pool, shard] + pod.units) / weight, shard) for shard, weight in by_name[pool].items()
         )
-        load[pod.pool, taker] += pod.units
+        load[pool, taker] += pod.units
         yield pod, taker
 
 
@@ -139,3 +151,20 @@ def _confined(spec: PoolSpec, run: str, node_prefix: str) -> PoolSpec:
         node_selector=replace(nodes, match_labels=nodes.match_labels | {RUN_LABEL: run}),
         device_selector=devices and DeviceSelector(renamed(devices.include), renamed(devices.exclude)),
     )
+
+
+def confine_pod(spec: dict[str, Any], share: Share) -> None:
+    """Such a Pod can reach no real node, whatever selectors and tolerations of its own it has."""
+    own = {_STAND_INS.get(key, key): value for key, value in spec.get("nodeSelector", {}).items()}
+    for term in spec["affinity"]["nodeAffinity"][REQUIRED]["nodeSelectorTerms"] if "affinity" in spec else ():
+        for requirement in term.get("matchExpressions", ()):
+            requirement["key"] = _STAND_INS.get(requirement["key"], requirement["key"])
+    spec |= {
+        "nodeSelector": own | share.labels,
+        "tolerations": [*spec.get("tolerations", ()), {"key": FAKE_TAINT.key, "operator": "Exists"}],
+        "automountServiceAccountToken": False,
+        # What the strictest Pod Security level asks, in case that is the cluster's default.
+        "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
+    }
+    for container in (*spec.get("initContainers", ()), *spec["containers"]):
+        container["securityContext"] = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}

@@ -1,11 +1,15 @@
 """Lengths of virtual time."""
 
 import re
+from typing import Annotated
+
+from msgspec import Meta
 
 from simulator.scenario.source import quoted
 
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
-_DURATION = re.compile(r"([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]{1,2})?\s*([smhd]?)")
+PATTERN = r"([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,2})?\s*([smhdSMHD]?)"
+_DURATION = re.compile(PATTERN)
 MAX_SECONDS = 366 * 86400
 
 
@@ -20,3 +24,6 @@ def parse_seconds(text: str) -> float:
     if seconds > MAX_SECONDS:
         raise ValueError(f"{quoted(text)} is past the limit of {MAX_SECONDS // 86400} days")
     return seconds
+
+
+Seconds = Annotated[float, Meta(extra={"parse": parse_seconds})]

@@ -1,31 +1,32 @@
 """Expands a scenario into the nodes, pools and Pods of one run."""
 
-import re
-import unicodedata
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from faker import Faker
 
 from fakes.nvml.machine import Machine
-from fakes.nvml.models import MODELS
+from fakes.nvml.models import MODELS, GpuModel
+from gpuplane.api import names
 from gpuplane.api.pool import PoolRef, PoolSpec
-from gpuplane.api.selectors import DNS_LABEL, LabelSelector
+from gpuplane.api.selectors import LabelSelector
 from gpuplane.controllers.settings import ApprovalMode
 from simulator.scenario import format
 from simulator.scenario.document import Document
-from simulator.scenario.durations import MAX_SECONDS
-from simulator.scenario.format import PoolEntry, WorkloadEntry
-from simulator.scenario.source import ScenarioError, nearest, quoted
-from simulator.scenario.trace import read_trace
+from simulator.scenario.format import PoolEntry
+from simulator.scenario.gpu_models import Models, find_model, models_of
+from simulator.scenario.manifest_files import Manifest
+from simulator.scenario.manifests import DEFAULT_NAMESPACE, Manifests, OwnPool, namespace_problem
+from simulator.scenario.source import ScenarioError, quoted
+from simulator.scenario.workloads import PlannedPod as PlannedPod
+from simulator.scenario.workloads import Workloads, slug
 
 ZONES = 3
 ZONE_LABEL = "topology.kubernetes.io/zone"
 # Where the Pods of a ClusterGPUPool run, unless their workload names a namespace.
-SHARED_NAMESPACE = "default"
+SHARED_NAMESPACE = DEFAULT_NAMESPACE
 
 
 class PlannedNode(NamedTuple):
@@ -33,9 +34,11 @@ class PlannedNode(NamedTuple):
     model: str
     gpus: int
     labels: dict[str, str]
+    # Where `model` is the user's own.
+    hardware: GpuModel | None = None
 
     def machine(self) -> Machine:
-        return Machine(self.name, MODELS[self.model], self.gpus)
+        return Machine(self.name, self.hardware or MODELS[self.model], self.gpus)
 
 
 class PlannedPool(NamedTuple):
@@ -44,15 +47,8 @@ class PlannedPool(NamedTuple):
     # Its GPUs, as node and slot.
     slots: list[tuple[str, int]]
     place: str
-
-
-class PlannedPod(NamedTuple):
-    start: float
-    name: str
-    namespace: str
-    pool: PoolRef
-    units: int
-    duration: float | None
+    # Where it is the user's own.
+    manifest: Manifest | None = None
 
 
 @dataclass(frozen=True)
@@ -64,29 +60,37 @@ class Plan:
     # In order of their start.
     pods: list[PlannedPod]
     namespaces: list[str]
+    # Those that the user's manifests do not enable for pools.
+    disabled_namespaces: frozenset[str] = frozenset()
+    # For the user: what of their manifests has no effect.
+    notes: tuple[str, ...] = ()
+
+    def pool_error(self, pool: PlannedPool, field: str, cause: str) -> ScenarioError:
+        """`field` is a path in the pool's object, such as `spec.resource`, or ""."""
+        if pool.manifest:
+            return pool.manifest.error(field, cause)
+        return self.document.error(f"{pool.place}.{field.partition('.')[2]}".rstrip("."), cause)
 
 
 def make_plan(document: Document, seed: int | None = None) -> Plan:
     seed = document.scenario.seed if seed is None else seed
     _check_settings(document)
-    nodes = list(_nodes(document))
-    pools = list(_pools(document, nodes, seed))
-    refs = {pool.ref.name: pool.ref for pool in pools}
-    pods: list[PlannedPod] = []
-    for index, entry in enumerate(document.scenario.workloads):
-        expand = _traced_pods if entry.trace else _described_pods
-        for pod in expand(document, f"workloads[{index}]", entry, refs):
-            # The number keeps names apart, whatever a trace calls its jobs.
-            pods.append(pod._replace(name=f"{pod.name}-{len(pods)}"))
-            if len(pods) > format.MAX_PODS:
-                raise document.error(
-                    f"workloads[{index}]", f"more than the limit of {format.MAX_PODS:,} Pods in all"
-                )
-    pods.sort(key=lambda pod: pod.start)
+    models, manifests = models_of(document), Manifests(document)
+    nodes = list(_nodes(document, models))
+    pools = list(_pools(document, manifests, models, nodes, seed))
+    pods = Workloads(document, manifests, {pool.ref.name: pool.ref for pool in pools}, seed).pods()
     used = dict.fromkeys([*(pool.ref.namespace for pool in pools), *(pod.namespace for pod in pods)])
-    return Plan(
-        document, seed, nodes, pools, pods, [name for name in used if name not in ("", SHARED_NAMESPACE)]
+    disabled = [name for name, enabled in manifests.namespaces.items() if not enabled and name in used]
+    notes = (
+        *manifests.notes(),
+        *(
+            f"the Namespace {name} lacks {names.ENABLED_LABEL}=true, so its Pods are denied"
+            for name in disabled
+        ),
     )
+    namespaces = [name for name in {**used, **manifests.namespaces} if name not in ("", SHARED_NAMESPACE)]
+    closed = frozenset(name for name, enabled in manifests.namespaces.items() if not enabled)
+    return Plan(document, seed, nodes, pools, pods, namespaces, closed, notes)
 
 
 def _check_settings(document: Document) -> None:
@@ -97,29 +101,13 @@ def _check_settings(document: Document) -> None:
         raise document.error(f"{place}.selector", problem)
 
 
-def _model(document: Document, place: str, name: str) -> str:
-    best = nearest(name, MODELS)
-    if best.casefold() != name.casefold():
-        raise document.error(
-            place, f"unknown model {quoted(name)}; the nearest is {best!r}, of {', '.join(MODELS)}"
-        )
-    return best
-
-
-def _check_namespace(document: Document, place: str, name: str) -> None:
-    if name and (len(name) > 63 or not re.fullmatch(DNS_LABEL, name)):
-        raise document.error(
-            place, f"{quoted(name)} is not a namespace: use up to 63 lower case letters, digits and '-'"
-        )
-
-
-def _nodes(document: Document) -> Iterator[PlannedNode]:
+def _nodes(document: Document, models: Models) -> Iterator[PlannedNode]:
     if not document.scenario.fleet:
         raise document.error("fleet", "needs at least one entry, such as {model: H100-80GB, nodes: 4}")
     number = gpus = 0
     for index, entry in enumerate(document.scenario.fleet):
         place = f"fleet[{index}]"
-        model = _model(document, f"{place}.model", entry.model)
+        model = find_model(document, f"{place}.model", entry.model, models)
         if problem := next(LabelSelector(entry.labels).problems(), None):
             raise document.error(f"{place}.labels", problem)
         gpus += entry.nodes * entry.gpus_per_node
@@ -130,23 +118,31 @@ def _nodes(document: Document) -> Iterator[PlannedNode]:
             )
         for _ in range(entry.nodes):
             labels = {ZONE_LABEL: f"zone-{number % ZONES}", **entry.labels}
-            yield PlannedNode(f"node-{number:05d}", model, entry.gpus_per_node, labels)
+            yield PlannedNode(f"node-{number:05d}", model, entry.gpus_per_node, labels, models[model])
             number += 1
 
 
-def _pools(document: Document, nodes: list[PlannedNode], seed: int) -> Iterator[PlannedPool]:
+def _pools(
+    document: Document, manifests: Manifests, known: Models, nodes: list[PlannedNode], seed: int
+) -> Iterator[PlannedPool]:
     entries = document.scenario.pools
-    if sum(entry.count or 1 for entry in entries) > format.MAX_POOLS:
+    unlisted = dict(manifests.pools)
+    if (
+        len(unlisted) + sum(entry.count or 1 for entry in entries if entry.name not in unlisted)
+        > format.MAX_POOLS
+    ):
         raise document.error("pools", f"more than the limit of {format.MAX_POOLS:,} pools in all")
     # By model, in fleet order.
     free: dict[str, deque[tuple[str, int]]] = {}
     for node in nodes:
         free.setdefault(node.model, deque()).extend((node.name, slot) for slot in range(node.gpus))
-    tenants = _tenant_names(seed, taken={name for entry in entries for name in (entry.name, entry.namespace)})
+    named: list[PoolEntry | PoolRef] = [*entries, *(own.ref for own in unlisted.values())]
+    taken = {*manifests.namespaces, *(name for pool in named for name in (pool.name, pool.namespace))}
+    tenants = _tenant_names(seed, taken)
     places: dict[str, str] = {}
     for index, entry in enumerate(entries):
         place = f"pools[{index}]"
-        models = [_model(document, f"{place}.model", entry.model)] if entry.model else list(free)
+        models = [find_model(document, f"{place}.model", entry.model, known)] if entry.model else list(free)
         queues = [free[model] for model in models if model in free]
         wanted, left = entry.gpus * (entry.count or 1), sum(map(len, queues))
         if wanted > left:
@@ -162,14 +158,39 @@ def _pools(document: Document, nodes: list[PlannedNode], seed: int) -> Iterator[
             slots = [
                 min(filter(None, queues), key=lambda queue: queue[0]).popleft() for _ in range(entry.gpus)
             ]
-            yield PlannedPool(ref, entry.spec, slots, place)
+            if own := unlisted.pop(ref.name, None):
+                _check_only_gpus(document, place, entry, own)
+                yield PlannedPool(own.ref, own.spec, slots, place, own.manifest)
+            else:
+                yield PlannedPool(ref, entry.spec, slots, place)
+    for own in unlisted.values():
+        if not own.spec.device_assignment.auto_approve_selector:
+            manifests.note(
+                own.manifest, "the pool gets no GPUs; list it under `pools`, with `name` and `gpus`"
+            )
+        elif document.scenario.settings.device_approval.mode is ApprovalMode.MANUAL:
+            manifests.note(
+                own.manifest, "the pool takes no GPUs while settings.deviceApproval.mode is Manual"
+            )
+        yield PlannedPool(own.ref, own.spec, [], "manifests", own.manifest)
+
+
+def _check_only_gpus(document: Document, place: str, entry: PoolEntry, own: OwnPool) -> None:
+    for key in ("count", *PoolSpec.__struct_encode_fields__):
+        if document.has(f"{place}.{key}"):
+            raise document.error(
+                f"{place}.{key}", f"{own.manifest} defines this pool; here it takes only `gpus` and `model`"
+            )
+    if entry.namespace not in ("", own.ref.namespace):
+        raise document.error(f"{place}.namespace", f"{own.manifest} defines this pool as {own.ref}")
 
 
 def _refs(document: Document, place: str, entry: PoolEntry, tenants: Iterator[str]) -> Iterator[PoolRef]:
     if entry.count is None:
         if not entry.name:
             raise document.error(place, "needs a `name`, or a `count` of generated tenants")
-        _check_namespace(document, f"{place}.namespace", entry.namespace)
+        if problem := namespace_problem(entry.namespace):
+            raise document.error(f"{place}.namespace", problem)
         yield PoolRef(entry.name, entry.namespace)
     elif entry.namespace:
         raise document.error(
@@ -184,58 +205,7 @@ def _tenant_names(seed: int, taken: set[str]) -> Iterator[str]:
     faker = Faker("en_US", providers=["faker.providers.lorem"])
     faker.seed_instance(seed)
     while True:
-        name = _slug(faker.word(part_of_speech="noun") + faker.numerify("-###"))
+        name = slug(faker.word(part_of_speech="noun") + faker.numerify("-###"))
         if name not in taken:
             taken.add(name)
             yield name
-
-
-def _slug(text: str) -> str:
-    plain = unicodedata.normalize("NFKD", text[:200]).encode("ascii", "ignore").decode()
-    return re.sub(r"[^a-z0-9]+", "-", plain.lower())[:50].strip("-")
-
-
-def _unknown_pool(name: str, refs: dict[str, PoolRef]) -> str:
-    hint = f"the nearest is {nearest(name, refs)!r}" if refs else "it has no `pools`"
-    return f"the scenario has no pool {quoted(name)}; {hint}"
-
-
-def _described_pods(
-    document: Document, place: str, entry: WorkloadEntry, refs: dict[str, PoolRef]
-) -> Iterator[PlannedPod]:
-    if not entry.pool:
-        raise document.error(place, "needs a `pool` (a name, or a pattern such as '*') or a `trace`")
-    _check_namespace(document, f"{place}.namespace", entry.namespace)
-    matching = (
-        [refs[entry.pool]] if entry.pool in refs else [refs[n] for n in refs if fnmatchcase(n, entry.pool)]
-    )
-    if not matching:
-        raise document.error(f"{place}.pool", _unknown_pool(entry.pool, refs))
-    if entry.start + entry.pods * entry.interval > MAX_SECONDS:
-        raise document.error(
-            f"{place}.interval", f"the last Pod would start past the limit of {MAX_SECONDS // 86400} days"
-        )
-    for number in range(entry.pods):
-        for ref in matching:
-            namespace = entry.namespace or ref.namespace or SHARED_NAMESPACE
-            yield PlannedPod(
-                entry.start + number * entry.interval, "job", namespace, ref, entry.units, entry.duration
-            )
-
-
-def _traced_pods(
-    document: Document, place: str, entry: WorkloadEntry, refs: dict[str, PoolRef]
-) -> Iterator[PlannedPod]:
-    for key in WorkloadEntry.__struct_encode_fields__:
-        if key != "trace" and document.has(f"{place}.{key}"):
-            raise document.error(f"{place}.{key}", "cannot go with `trace`, whose rows describe the Pods")
-    path = document.path.parent / entry.trace
-    try:
-        for job in read_trace(path):
-            ref = refs.get(job.pool.lower())
-            if ref is None:
-                raise ScenarioError(f"{path}:{job.line}: pool: {_unknown_pool(job.pool, refs)}")
-            namespace = ref.namespace or SHARED_NAMESPACE
-            yield PlannedPod(job.start, _slug(job.name) or "job", namespace, ref, job.units, job.duration)
-    except ScenarioError as error:
-        raise document.error(f"{place}.trace", str(error)) from None

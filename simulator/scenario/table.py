@@ -26,7 +26,7 @@ class Row(NamedTuple):
     cells: dict[str, str]
     separator: str
 
-    def count(self, column: str, least: int, most: int) -> int:
+    def whole(self, column: str, least: int, most: int) -> int:
         text = self.cells[column]
         count = re.fullmatch(r"([0-9]{1,7})(?:[.,]0{1,2})?", text)
         if not count or not least <= int(count[1]) <= most:

@@ -26,6 +26,6 @@ def read_trace(path: Path) -> Iterator[Job]:
 
 def _job(row: Row) -> Job:
     cells = row.cells
-    units = row.count("units", 1, MAX_UNITS)
+    units = row.whole("units", 1, MAX_UNITS)
     lasts = row.seconds("duration") if cells["duration"] else None
     return Job(row.line, cells["name"], cells["pool"], units, row.seconds("start"), lasts)
