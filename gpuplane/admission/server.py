@@ -5,16 +5,16 @@ import logging
 import time
 from collections.abc import Iterator
 
-from aiohttp import ClientError, web
-from aiohttp.http import HttpProcessingError
 from prometheus_client import Counter, Histogram
 from prometheus_client.core import GaugeMetricFamily, Metric
 
+from gpuplane.admission.http_reader import Refusal, Request
+from gpuplane.admission.http_server import Limits, serving_https
 from gpuplane.admission.review import encode_response
 from gpuplane.admission.tls import ServingCertificate
 from gpuplane.admission.webhook import BadReview, Webhook
 from gpuplane.process.options import Address
-from gpuplane.process.status import Status, serving
+from gpuplane.process.status import Status
 from gpuplane.tasks import TaskScope, forever
 
 log = logging.getLogger(__name__)
@@ -25,12 +25,6 @@ MAX_BODY_BYTES = 7 << 20
 BODY_SECONDS = 30.0
 
 _BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
-
-
-class _Refusal(Exception):
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(message)
-        self.status = status
 
 
 class WebhookServer:
@@ -67,7 +61,8 @@ class WebhookServer:
 
     async def run(self, address: Address, drain_seconds: float) -> None:
         """Once cancelled, it serves on for `drain_seconds`, while the Service forgets this replica."""
-        async with TaskScope() as scope, serving(self._handle, address, tls=self._certificate.context):
+        tls, limits = self._certificate.context, Limits(MAX_BODY_BYTES, BODY_SECONDS)
+        async with TaskScope() as scope, serving_https(self._handle, address, tls, limits):
             scope.spawn(self._webhook.run())
             scope.spawn(self._certificate.follow())
             self._not_serving = None
@@ -79,47 +74,35 @@ class WebhookServer:
                 self._not_serving = "stopping"
                 await asyncio.sleep(drain_seconds)
 
-    async def _handle(self, request: web.BaseRequest) -> web.Response:
-        path, began = request.path, time.perf_counter()
+    async def _handle(self, request: Request) -> tuple[int, bytes]:
+        path = request.path
         try:
-            uid, verdict = await self._webhook.judge(path, await self._read_review(request))
-        except (_Refusal, BadReview) as error:
-            status = error.status if isinstance(error, _Refusal) else 400
-            if status not in (404, 503):
+            uid, verdict = await self._webhook.judge(path, self._body_of(request))
+        except (Refusal, BadReview) as error:
+            status = error.status if isinstance(error, Refusal) else 400
+            if path in self._seconds and status != 503:
                 self._counts[path, "bad_request"].inc()
             log.warning("refused a request: %s", error, extra={"status": status})
-            text = f"{error}\n".encode(errors="backslashreplace").decode()
-            return web.Response(
-                status=status, text=text, headers={"Allow": "POST"} if status == 405 else None
-            )
+            return status, f"{error}\n".encode(errors="backslashreplace")
         self._counts[path, "denied" if verdict.denial else "allowed"].inc()
-        self._seconds[path].observe(time.perf_counter() - began)
+        self._seconds[path].observe(time.perf_counter() - request.began)
         if verdict.denial:
             log.debug("denied: %s", verdict.denial, extra={"path": path})
-        response = web.Response(body=encode_response(uid, verdict), content_type="application/json")
         if self._not_serving:
             # The API server would keep using this connection until we closed it under a request.
-            response.force_close()
-        return response
+            request.keep_alive = False
+        return 200, encode_response(uid, verdict)
 
-    async def _read_review(self, request: web.BaseRequest) -> bytes:
+    def _body_of(self, request: Request) -> bytes:
+        if request.refusal:
+            raise request.refusal
         if request.path not in self._seconds:
-            raise _Refusal(404, f"no such webhook; the paths are {', '.join(self._seconds)}")
-        if request.method != "POST":
-            raise _Refusal(405, "POST an AdmissionReview, as JSON")
-        content = request.content
-        try:
-            body = bytearray(content.read_nowait() if content.is_eof() else b"")
-            if not content.at_eof():
-                async with asyncio.timeout(BODY_SECONDS):
-                    await _read_rest(request, body)
-        except TimeoutError:
-            raise _Refusal(408, f"the body did not arrive within {BODY_SECONDS:g} s") from None
-        except (OSError, ClientError, HttpProcessingError, web.RequestPayloadError) as error:
-            raise _Refusal(400, f"the body could not be read: {error}") from None
+            raise Refusal(404, f"no such webhook; the paths are {', '.join(self._seconds)}")
+        if request.method != b"POST":
+            raise Refusal(405, "POST an AdmissionReview, as JSON")
         if not self._synced:
-            raise _Refusal(503, "this replica is still listing pools and namespaces")
-        return bytes(body)
+            raise Refusal(503, "this replica is still listing pools and namespaces")
+        return b"".join(request.chunks)
 
     def _expiry(self) -> Iterator[Metric]:
         if self._certificate.expires_at:
@@ -128,14 +111,3 @@ class WebhookServer:
                 "When the certificate in use expires.",
                 self._certificate.expires_at,
             )
-
-
-async def _read_rest(request: web.BaseRequest, body: bytearray) -> None:
-    while max(len(body), request.content_length or 0) <= MAX_BODY_BYTES:
-        if not body and request.headers.get("Expect", "").lower() == "100-continue":
-            await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-            request.writer.output_size = 0
-        if not (chunk := await request.content.readany()):
-            return
-        body += chunk
-    raise _Refusal(413, f"the body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB")

@@ -6,7 +6,6 @@ import os
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
-from ssl import SSLContext
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -43,16 +42,14 @@ _server_log = logging.getLogger("aiohttp.server")
 _server_log.addFilter(_without_a_clients_traceback)
 
 
-def _cause(error: Exception) -> str:
-    """Without the address, which the event loop writes into its own text."""
+def cannot_listen(address: Address, error: Exception) -> StartError:
+    """Not in the event loop's own words, which would repeat the address."""
     number = None if isinstance(error, socket.gaierror) else getattr(error, "errno", None)
-    return os.strerror(number) if number else str(error)
+    return StartError(f"cannot listen on {address}: {os.strerror(number) if number else error}")
 
 
 @asynccontextmanager
-async def serving(
-    handler: Handler, address: Address, *, tls: SSLContext | None = None
-) -> AsyncIterator[None]:
+async def serving(handler: Handler, address: Address) -> AsyncIterator[None]:
     in_flight = 0
     idle = asyncio.Event()
 
@@ -68,15 +65,15 @@ async def serving(
                 idle.set()
 
     # Kept alive for longer than Go's clients keep an idle connection, so that we never close one that
-    # the API server is just reusing.
+    # Prometheus is just reusing.
     server = web.Server(counted, access_log=None, keepalive_timeout=3600, auto_decompress=False)
     runner = web.ServerRunner(server, shutdown_timeout=1)
     await runner.setup()
     try:
         try:
-            await web.TCPSite(runner, address.host, address.port, ssl_context=tls, backlog=1024).start()
+            await web.TCPSite(runner, address.host, address.port, backlog=1024).start()
         except (OSError, UnicodeError) as error:
-            raise StartError(f"cannot listen on {address}: {_cause(error)}") from None
+            raise cannot_listen(address, error) from None
         log.info("listening on %s", Address(address.host, runner.addresses[0][1]))
         yield
     finally:
