@@ -10,7 +10,10 @@ from typing import NamedTuple
 
 from gpuplane.api.core import POD
 from gpuplane.api.device import GPU_DEVICE, DeviceState
+from gpuplane.tasks import run_together
 from simulator.actors import Actors, for_each
+from simulator.expect import check_expect, judge
+from simulator.faults.director import Director
 from simulator.loop import run_virtually
 from simulator.recording.observer import Observer
 from simulator.report import Report, WriteCounts, summarise
@@ -34,11 +37,14 @@ class Progress(NamedTuple):
 def run_plan(
     plan: Plan, *, on_progress: Callable[[Progress], None] | None = None, history: bool = False
 ) -> Report:
-    """Raises `ScenarioError` for a pool that the API server refuses. Any other failure is a violation.
+    """Raises `ScenarioError` for bad faults or limits, or a pool that the API server refuses.
+
+    Any other failure is a violation.
 
     `history` adds what the page draws to the report, and changes nothing else.
     """
     started = time.perf_counter()
+    check_expect(plan)
     run = _Run(plan, history)
 
     def tick() -> None:
@@ -47,6 +53,7 @@ def run_plan(
 
     with logged_errors(run.failures):
         result = run_virtually(run.execute(), tick=tick)
+    judge(plan, result)
     result.wall_seconds = round(time.perf_counter() - started, 3)
     return result
 
@@ -74,6 +81,7 @@ class _Run:
         self.failures: dict[str, None] = {}
         self._plan = plan
         self._history = history
+        self._director = Director(plan)
         self._phase = "starting"
         self._world: World | None = None
         self._writes = WriteCounts({})
@@ -97,8 +105,12 @@ class _Run:
         result = actors = None
         try:
             async with World.running(
-                seed=self._plan.seed, settings=self._plan.document.scenario.settings
+                seed=self._plan.seed,
+                settings=self._plan.document.scenario.settings,
+                wire=self._director.wire,
+                controller=not self._director.has_replicas,
             ) as world:
+                self._director.prepare(world)
                 self._world, actors = world, Actors(world.admin, self._plan)
                 self._observer = Observer(world, self._plan, history=self._history)
                 await self._play(world, actors)
@@ -112,7 +124,7 @@ class _Run:
                 raise
             cause = str(error) if isinstance(error, NotSettling) else f"a crash:\n{traceback.format_exc()}"
             self.failures[f"the run stopped while {self._phase}: {cause}"] = None
-            result = self._report(self._world, actors, [])
+            result = self._report(self._world, actors, self._world.checker.seen())
         return result
 
     def _enter(self, phase: str) -> None:
@@ -136,7 +148,7 @@ class _Run:
         self._writes.others_per_node = round(ledger.other_than("gpudevices", "leases") / len(world.nodes), 2)
 
         self._enter("running Pods")
-        await actors.submit_pods()
+        await run_together(actors.submit_pods(), self._director.play(world, actors))
         await world.settle()
         while tally.finite_pods:
             await tally.finite_pods_ended()
@@ -163,6 +175,7 @@ class _Run:
             writes=self._writes,
             converged_seconds=self._converged_at,
             virtual_seconds=asyncio.get_running_loop().time(),
+            faults=self._director.results,
         )
         self._observer.complete(report, first_tries=actors.first_tries)
         return report

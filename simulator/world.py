@@ -2,7 +2,7 @@
 
 import asyncio
 import random
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -24,10 +24,12 @@ from gpuplane.clock import Clock
 from gpuplane.controllers.manager import run_controller
 from gpuplane.controllers.settings import ControllerSettings
 from gpuplane.kube.client import Client
+from gpuplane.kube.transport import Transport
 from gpuplane.tasks import TaskScope
 from simulator.checker import Checker
 from simulator.install import install
 from simulator.ledger import CONTROLLER_USER, WriteLedger
+from simulator.scenario.fault_format import Component
 
 # 2026-01-01T00:00:00Z. Timestamps are part of the digest, so every run starts at the same moment.
 EPOCH = 1_767_225_600
@@ -35,6 +37,13 @@ EPOCH = 1_767_225_600
 QUIET_SECONDS = 30.0
 # Converging takes some seven writes for each object. Far more means that something writes in a circle.
 MOST_WRITES_PER_OBJECT = 50
+
+# Puts something between a component and the API server.
+Wire = Callable[[Component, MemoryTransport], Transport]
+
+
+def direct(_: Component, transport: MemoryTransport) -> Transport:
+    return transport
 
 
 class NotSettling(Exception):
@@ -47,6 +56,8 @@ class SimNode:
     # The agent's connection to the API server, and its NVML.
     link: MemoryTransport
     nvml: FakeNvml
+    # `link`, behind whatever the world's `wire` has put before it.
+    wired: Transport
     agent: asyncio.Task[object] | None = None
 
     @property
@@ -55,10 +66,13 @@ class SimNode:
 
 
 class World:
-    def __init__(self, scope: TaskScope, *, seed: int, settings: ControllerSettings) -> None:
+    def __init__(
+        self, scope: TaskScope, *, seed: int, settings: ControllerSettings, wire: Wire = direct
+    ) -> None:
         loop = asyncio.get_running_loop()
         self.scope = scope
         self.settings = settings
+        self._wire = wire
         self.clock = Clock(now=lambda: EPOCH + loop.time(), rng=random.Random(f"jitter/{seed}"))
         self.server = ApiServer(clock=self.clock, rng=random.Random(f"server/{seed}"))
         self._kubelet_rng = random.Random(f"kubelet/{seed}")
@@ -68,31 +82,49 @@ class World:
         self.admin = self.client("admin")
         self.nodes: dict[str, SimNode] = {}
         self.controllers: dict[str, asyncio.Task[object]] = {}
+        self._webhook_link = wire(Component.WEBHOOK, self.server.connect(User("webhook")))
+        self._webhook: asyncio.Task[object] | None = None
 
     @classmethod
     @asynccontextmanager
-    async def running(cls, *, seed: int, settings: ControllerSettings) -> AsyncIterator["World"]:
+    async def running(
+        cls, *, seed: int, settings: ControllerSettings, wire: Wire = direct, controller: bool = True
+    ) -> AsyncIterator["World"]:
         """An installed cluster with no nodes. If any part of it crashes, the block ends with that error."""
         async with TaskScope() as scope:
-            world = cls(scope, seed=seed, settings=settings)
+            world = cls(scope, seed=seed, settings=settings, wire=wire)
             await install(world.admin)
-            webhook = Webhook(client=world.client("webhook"), taint_key=settings.taint_key)
-            scope.spawn(webhook.run())
-            await webhook.wait_ready()
-            world.server.admission.services[names.SYSTEM_NAMESPACE, WEBHOOK_SERVICE] = webhook.review
-            scope.spawn(Scheduler(world.client("scheduler")).run())
-            world.start_controller("controller-0")
+            await world.start_webhook()
+            scope.spawn(Scheduler(world._wired_client(Component.SCHEDULER, "scheduler")).run())
+            if controller:
+                world.start_controller("controller-0")
             yield world
 
     def client(self, user: str) -> Client:
         return Client(self.server.connect(User(user)), clock=self.clock)
+
+    def _wired_client(self, component: Component, user: str) -> Client:
+        return Client(self._wire(component, self.server.connect(User(user))), clock=self.clock)
+
+    async def start_webhook(self) -> None:
+        """Returns once it is ready, from when its Service sends it reviews."""
+        client = Client(self._webhook_link, clock=self.clock)
+        webhook = Webhook(client=client, taint_key=self.settings.taint_key)
+        self._webhook = self.scope.spawn(webhook.run())
+        await webhook.wait_ready()
+        self.server.admission.services[names.SYSTEM_NAMESPACE, WEBHOOK_SERVICE] = webhook.review
+
+    def stop_webhook(self) -> None:
+        self.server.admission.services.pop((names.SYSTEM_NAMESPACE, WEBHOOK_SERVICE), None)
+        if self._webhook:
+            self._webhook.cancel()
 
     def start_controller(self, identity: str) -> None:
         work = run_controller(client=self.client(CONTROLLER_USER), settings=self.settings, identity=identity)
         self.controllers[identity] = self.scope.spawn(work)
 
     async def add_node(self, machine: Machine, labels: Mapping[str, str]) -> SimNode:
-        client = self.client(f"system:node:{machine.name}")
+        client = self._wired_client(Component.KUBELET, f"system:node:{machine.name}")
         kubelet = Kubelet(
             machine,
             client=client,
@@ -102,14 +134,16 @@ class World:
         )
         self.checker.watch(kubelet)
         link = self.server.connect(User(AGENT_USER, {NODE_NAME_CLAIM: [machine.name]}))
-        node = self.nodes[machine.name] = SimNode(kubelet, link, FakeNvml(machine))
+        node = self.nodes[machine.name] = SimNode(
+            kubelet, link, FakeNvml(machine), self._wire(Component.AGENT, link)
+        )
         await kubelet.register()
         self.start_agent(node)
         return node
 
     def start_agent(self, node: SimNode, **settings: Any) -> None:
         work = run_agent(
-            client=Client(node.link, clock=self.clock),
+            client=Client(node.wired, clock=self.clock),
             node=node.machine.name,
             hardware=hardware_of(node.machine, node.nvml),
             fault_store=node.machine.fault_file,

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from simulator.checker.grounds import Slot, node_troubles, objections, other_owners, selects
-from simulator.checker.terms import CLUSTER, NAMESPACED, Json, PoolKey, Snapshot, offers
+from simulator.checker.terms import NAMESPACED, Json, PoolKey, Snapshot, asked, offers
 
 
 class DeviceCheck:
@@ -29,7 +29,7 @@ class DeviceCheck:
     def violations(self) -> Iterator[str]:
         # Whether a GPU is rightly left out depends on its neighbours, so those wait for a second round.
         left_out = []
-        for device in self._cluster.storage.objects("gpudevices"):
+        for device in self._cluster.devices():
             name, status = device["metadata"]["name"], device.get("status", {})
             kubelet = self._cluster.kubelets.get(status.get("nodeName"))
             if kubelet is None:
@@ -41,10 +41,10 @@ class DeviceCheck:
                 device, kubelet, next((g for g in kubelet.machine.gpus if g.address == address), None)
             )
             yield from (f"GPUDevice {name} {text}" for text in self._agreement(slot))
-            if status["state"] != "Assigned" and (self._takers or _asked(device)):
+            if status["state"] != "Assigned" and (self._takers or asked(device)):
                 left_out.append(slot)
         for slot in left_out:
-            check = self._held_back if _asked(slot.device) else self._not_taken
+            check = self._held_back if asked(slot.device) else self._not_taken
             yield from (f"GPUDevice {slot.device['metadata']['name']} {text}" for text in check(slot))
         yield from self._nodes()
 
@@ -72,7 +72,7 @@ class DeviceCheck:
         expected: Counter[str] = Counter()
         if "poolRef" in status:
             key = PoolKey.of(status["poolRef"])
-            if key not in self._cluster.pools or _asked(slot.device) != [key.resource]:
+            if key not in self._cluster.pools or asked(slot.device) != [key.resource]:
                 yield f"is a member of {key.name}, which is gone or is not the pool in its annotation"
                 return
             yield from (
@@ -104,15 +104,15 @@ class DeviceCheck:
             yield f"is {status['state']}, which means {dict(expected)}, but the kubelet has {dict(offered)}"
 
     def _held_back(self, slot: Slot) -> Iterator[str]:
-        status, asked = slot.device["status"], _asked(slot.device)
+        status, named = slot.device["status"], asked(slot.device)
         condition = next((c for c in status.get("conditions", ()) if c["type"] == "Assigned"), None)
         if condition is None or not condition.get("message"):
             yield "is annotated and not Assigned, and no condition says why"
             return
-        rivals = self._cluster.by_name.get(asked[0].partition("/")[2], [])
-        keys = [key for key in rivals if key.resource == asked[0]]
+        rivals = self._cluster.by_name.get(named[0].partition("/")[2], [])
+        keys = [key for key in rivals if key.resource == named[0]]
         grounds = {why for key in keys for why in self._obstacles(slot, key)}
-        if len(asked) > 1:
+        if len(named) > 1:
             grounds.add("ConflictingAnnotations")
         if len(rivals) > 1 or not keys:
             grounds.add("PoolNotFound")
@@ -156,11 +156,3 @@ class DeviceCheck:
             yield "InvalidSelector"
         if key.namespace and self._cluster.waiting_namespaces.get(key.resource, set()) - {key.namespace}:
             yield "StrayPods"
-
-
-def _asked(device: Json) -> list[str]:
-    """The resources of the pools that its annotations name."""
-    annotations = device["metadata"].get("annotations", {})
-    return [
-        prefix + name for prefix in (NAMESPACED, CLUSTER) if (name := annotations.get(f"{prefix}assignment"))
-    ]

@@ -1,6 +1,5 @@
 """What must hold at every moment: a GPU is in one pool, and a unit has one holder."""
 
-import hashlib
 from collections import Counter
 from collections.abc import Iterator
 
@@ -8,7 +7,7 @@ from fakes.apiserver.storage import Storage
 from fakes.apiserver.table import decode
 from fakes.kubelet.kubelet import Kubelet
 from fakes.nvml.machine import FakeGpu, Process
-from simulator.checker.terms import CLUSTER, Json, parse_id
+from simulator.checker.terms import CLUSTER, Json, parse_id, pool_tag
 
 # A whole card, or the MIG instance at a placement.
 Place = tuple[str, int | None]
@@ -29,7 +28,7 @@ class ExclusionCheck:
                 self._learn(resource, unit.tag)
         occupied: dict[Process, list[Place]] = {}
         for gpu in kubelet.machine.gpus:
-            for process, placement in _occupants(gpu):
+            for process, placement in occupants(gpu):
                 occupied.setdefault(process, []).append((gpu.uuid, placement))
                 claims.setdefault(gpu.uuid, set()).add((process.resource, parse_id(process.ids[0]).tag))
             if len(claims.get(gpu.uuid, ())) > 1:
@@ -65,11 +64,11 @@ class ExclusionCheck:
         for pool in (
             decode(record.raw) for record in table.where(f"metadata.name={resource.partition('/')[2]}")
         ):
-            if hashlib.sha256(pool["metadata"]["uid"].encode()).hexdigest().startswith(tag):
+            if pool_tag(pool).startswith(tag):
                 self._pools[tag] = pool
 
 
-def _occupants(gpu: FakeGpu) -> Iterator[tuple[Process, int | None]]:
+def occupants(gpu: FakeGpu) -> Iterator[tuple[Process, int | None]]:
     yield from ((process, None) for process in gpu.processes if process.ids)
     for device in gpu.mig_devices():
         yield from ((process, device.parent.start) for process in device.processes if process.ids)

@@ -1,8 +1,9 @@
 """What must hold of the Pods, and of the pools' figures, once the cluster has settled."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator
 
+from fakes.apiserver.storage import key_of
 from fakes.kubelet.kubelet import MAX_PODS, Kubelet
 from simulator.checker.terms import CLUSTER, NAMESPACED, Json, PoolKey, Snapshot
 
@@ -14,14 +15,18 @@ def _held(kubelet: Kubelet) -> Iterator[tuple[str, str]]:
         yield from ((resource, booking.namespace) for resource in units.values())
 
 
+def units_in_use(kubelets: Iterable[Kubelet]) -> Counter[PoolKey]:
+    return Counter(
+        PoolKey(resource.partition("/")[2], "" if resource.startswith(CLUSTER) else namespace)
+        for kubelet in kubelets
+        for resource, namespace in _held(kubelet)
+    )
+
+
 def capacity_violations(
     cluster: Snapshot, totals: Counter[PoolKey], shared: Collection[str]
 ) -> Iterator[str]:
-    used = Counter(
-        PoolKey(resource.partition("/")[2], "" if resource.startswith(CLUSTER) else namespace)
-        for kubelet in cluster.kubelets.values()
-        for resource, namespace in _held(kubelet)
-    )
+    used = units_in_use(cluster.kubelets.values())
     for key, pool in cluster.pools.items():
         truth = {"total": totals[key], "used": used[key], "available": max(0, totals[key] - used[key])}
         shown = pool.get("status", {}).get("capacity")
@@ -32,19 +37,27 @@ def capacity_violations(
             yield f"pool {key.name} shows {shown}, but its hardware and Pods give {truth}"
 
 
-def pod_violations(cluster: Snapshot, *, disturbed: bool) -> Iterator[str]:
+def pod_violations(cluster: Snapshot, *, disturbed: bool, excused: Container[str] = ()) -> Iterator[str]:
     for pod in cluster.pods("Failed"):
-        if not (disturbed and pod["status"]["reason"] == "UnexpectedAdmissionError"):
+        if key_of(pod) not in excused and not (disturbed and was_not_admitted(pod)):
             yield f"{_named(pod)} could not start: {pod['status']['message']}"
-    room = _most_room(cluster) if cluster.unbound_pods else {}
-    for pod in cluster.unbound_pods:
+    yield from needless_waits(cluster, cluster.unbound_pods)
+
+
+def was_not_admitted(pod: Json) -> bool:
+    return bool(pod["status"].get("reason") == "UnexpectedAdmissionError")
+
+
+def needless_waits(cluster: Snapshot, unbound: list[Json]) -> Iterator[str]:
+    room = _most_room(cluster) if unbound else {}
+    for pod in unbound:
         for resource, units in _plain_request(pod["spec"]):
             if room.get(resource, 0) >= units:
                 yield f"{_named(pod)} waits, though a node has {units} of {resource} free"
 
 
 def _named(pod: Json) -> str:
-    return f"Pod {pod['metadata']['namespace']}/{pod['metadata']['name']}"
+    return f"Pod {key_of(pod)}"
 
 
 def _plain_request(spec: Json) -> Iterator[tuple[str, int]]:

@@ -1,12 +1,14 @@
 """The checker's own reading of the public names, and of the cluster."""
 
+import hashlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
+from copy import copy
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from fakes.apiserver.storage import Storage
-from fakes.apiserver.table import decode
+from fakes.apiserver.table import Record, decode
 from fakes.kubelet.kubelet import Kubelet
 
 Json = dict[str, Any]
@@ -43,6 +45,23 @@ def parse_id(text: str) -> UnitId:
     return UnitId(gpu, tag, int(part[1:]) if part.startswith("m") else None)
 
 
+def pool_tag(pool: Json) -> str:
+    """A device id holds the start of this."""
+    return hashlib.sha256(pool["metadata"]["uid"].encode()).hexdigest()
+
+
+def asked(device: Json) -> list[str]:
+    """The resources of the pools that its annotations name."""
+    annotations = device["metadata"].get("annotations", {})
+    return [
+        prefix + name for prefix in (NAMESPACED, CLUSTER) if (name := annotations.get(f"{prefix}assignment"))
+    ]
+
+
+def devices_of(storage: Storage, node: str) -> list[Record]:
+    return storage.tables["gpudevices"].where(f"status.nodeName={node}")
+
+
 def offers(kubelet: Kubelet, uuid: str, *, healthy: bool) -> Counter[str]:
     """A GPU's units of that health, by resource. What a plugin that has gone left behind is no offer."""
     return Counter(
@@ -54,15 +73,30 @@ def offers(kubelet: Kubelet, uuid: str, *, healthy: bool) -> Counter[str]:
 
 
 class Snapshot:
-    def __init__(self, storage: Storage, kubelets: Sequence[Kubelet]) -> None:
+    def __init__(self, storage: Storage, kubelets: Iterable[Kubelet]) -> None:
         self.storage = storage
         self._nodes = storage.tables["nodes"].records
-        self.kubelets = {k.machine.name: k for k in kubelets if k.machine.name in self._nodes}
+        self.kubelets = self._registered(kubelets)
+        self._whole = True
         pools = [*storage.objects("gpupools"), *storage.objects("clustergpupools")]
         self.pools = {PoolKey.of(pool["metadata"]): pool for pool in pools}
         self.by_name: dict[str, list[PoolKey]] = {}
         for key in self.pools:
             self.by_name.setdefault(key.name, []).append(key)
+
+    def only(self, kubelets: Iterable[Kubelet]) -> "Snapshot":
+        """The same moment, with just these nodes and their devices."""
+        part = copy(self)
+        part.kubelets, part._whole = self._registered(kubelets), False
+        return part
+
+    def _registered(self, kubelets: Iterable[Kubelet]) -> dict[str, Kubelet]:
+        return {k.machine.name: k for k in kubelets if k.machine.name in self._nodes}
+
+    def devices(self) -> Iterator[Json]:
+        if self._whole:
+            return self.storage.objects("gpudevices")
+        return (decode(record.raw) for node in self.kubelets for record in devices_of(self.storage, node))
 
     def node(self, name: str) -> Json:
         return decode(self._nodes[name].raw)
