@@ -6,10 +6,10 @@ import os
 import re
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 from rich import box
@@ -17,9 +17,13 @@ from rich.table import Table
 from rich.text import Text
 
 from gpuplane.cli.streams import Output, OutputOption, ProgressConsole, fail, results
+from simulator import input_commands
 from simulator.destinations import check_destinations, save
 from simulator.scenario import catalog
 from simulator.scenario.source import ScenarioError
+
+if TYPE_CHECKING:
+    from simulator.scenario.plan import Plan
 
 RUN_EXAMPLES = """Examples:
 
@@ -28,6 +32,8 @@ gpuplane sim run
 gpuplane sim run scale-100k --json report.json --html report.html
 
 gpuplane sim run my-fleet.yaml --seed 7 -o json
+
+gpuplane sim run chaos --seeds 100
 
 gpuplane sim run my-fleet.yaml --kubeconfig staging.conf --shard 0/2
 """
@@ -38,6 +44,9 @@ gpuplane sim up --dir lab
 
 gpuplane sim up my-fleet.yaml --dir /tmp/fleet
 """
+
+MAX_SEEDS = 1_000_000
+SEED_SECONDS = 900
 
 app = typer.Typer(
     name="sim",
@@ -57,6 +66,24 @@ SeedOption = Annotated[int | None, typer.Option(help="Replaces the scenario's se
 def run(
     scenario: ScenarioArgument = catalog.DEFAULT,
     seed: SeedOption = None,
+    seeds: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            max=MAX_SEEDS,
+            metavar="N",
+            help="Run N seeds, from --seed or the scenario's, on all cores. Says how to replay a failure.",
+        ),
+    ] = None,
+    seed_timeout: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            max=86400,
+            metavar="SECONDS",
+            help=f"With --seeds: a seed fails if it takes longer in real time. Default: {SEED_SECONDS}.",
+        ),
+    ] = None,
     json_file: Annotated[
         Path | None, typer.Option("--json", metavar="FILE", help="Also write the report here.")
     ] = None,
@@ -77,12 +104,17 @@ def run(
         str | None, typer.Option(metavar="I/N", help="With --kubeconfig: run part I of N, counted from 0.")
     ] = None,
 ) -> None:
-    """Run a scenario, on virtual time or in a real cluster. Exits 1 on a violation, and 2 on bad input."""
+    """Run a scenario, on virtual time or in a real cluster.
+
+    Exits 1 on a violation or a missed expectation, and 2 on bad input.
+    """
+    _check_seeds(seeds, seed_timeout, html_file, kubeconfig)
     part = (0, 1) if shard is None else _parse_shard(shard, kubeconfig)
     errors = ProgressConsole()
     _stop_on_signals(show_cursor=errors.is_interactive)
 
     from simulator import display
+    from simulator.expect import check_expect, judge
     from simulator.html.page import render
     from simulator.run import run_plan
     from simulator.scenario.document import Document
@@ -94,6 +126,11 @@ def run(
         plan = make_plan(Document(catalog.locate(scenario)), seed)
         inputs = [*plan.document.files(), *filter(None, [kubeconfig])]
         check_destinations({"--json": json_file, "--html": html_file}, inputs=inputs)
+        check_expect(plan)
+        for note in plan.notes:
+            errors.print(Text(f"note: {note}"), soft_wrap=True)
+        if seeds:
+            _search(plan, scenario, seeds, seed_timeout or SEED_SECONDS, json_file, output)
         if kubeconfig:
             from simulator.live.commands import run_on_cluster
             from simulator.live.share import Shard
@@ -101,6 +138,7 @@ def run(
             # Unlike a simulated one, a real connection leaves cycles behind.
             gc.set_threshold(100_000, 10, 10)
             report = run_on_cluster(plan, kubeconfig, Shard(*part), errors)
+            judge(plan, report)
         else:
             with display.live_progress(plan, errors) as show:
                 report = run_plan(plan, on_progress=show, history=html_file is not None)
@@ -171,6 +209,44 @@ def list_scenarios(output: OutputOption = Output.TABLE) -> None:
             console.print(table)
 
 
+input_commands.register(app)
+
+
+def _search(
+    plan: "Plan", argument: str, count: int, limit_seconds: int, json_file: Path | None, output: Output
+) -> NoReturn:
+    from simulator.faults.schedule import schedule
+    from simulator.seeds import end_workers, search
+    from simulator.seeds_display import print_search, progress_lines
+
+    schedule(plan)
+    _stop_on_signals(show_cursor=False, first=end_workers)
+    found = search(
+        plan.document,
+        range(plan.seed, plan.seed + count),
+        argument=argument,
+        limit_seconds=limit_seconds,
+        on_seed=progress_lines(ProgressConsole()),
+    )
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    saved = json_file is None or save("--json", json_file, found.to_json())
+    with results() as console:
+        if output is Output.JSON:
+            typer.echo(found.to_json(), nl=False)
+        else:
+            print_search(found, console)
+    raise typer.Exit(0 if found.ok and saved else 1)
+
+
+def _check_seeds(seeds: int | None, timeout: int | None, html: Path | None, kubeconfig: Path | None) -> None:
+    if timeout and not seeds:
+        raise typer.BadParameter("it needs --seeds", param_hint="--seed-timeout")
+    if seeds and html:
+        raise typer.BadParameter("a page shows one run; replay a seed with --seed", param_hint="--html")
+    if seeds and kubeconfig:
+        raise typer.BadParameter("seeds are searched on virtual time only", param_hint="--kubeconfig")
+
+
 @contextmanager
 def _bad_input() -> Iterator[None]:
     try:
@@ -192,10 +268,11 @@ def _parse_shard(text: str, kubeconfig: Path | None) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
-def _stop_on_signals(*, show_cursor: bool) -> None:
+def _stop_on_signals(*, show_cursor: bool, first: Callable[[], None] = lambda: None) -> None:
     """Leave at once. A run holds nothing but memory, and unwinding a fleet's tasks would take seconds."""
 
     def stop(number: int, _: object) -> None:
+        first()
         cursor = b"\x1b[?25h" if show_cursor else b""
         with suppress(OSError):
             os.write(sys.stderr.fileno(), cursor + b"\ninterrupted; no report was written\n")

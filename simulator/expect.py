@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from simulator.faults.schedule import no_such_pool, pools_matching
 from simulator.report import ExpectationResult, QueueWait, Report
-from simulator.scenario.fault_format import Expect, WaitLimits
+from simulator.scenario.fault_format import WaitLimits
 from simulator.scenario.plan import Plan
 
 SECONDS = "seconds"
@@ -19,11 +19,6 @@ def check_expect(plan: Plan) -> None:
     for pattern in expect.pools:
         if not pattern or not pools_matching(plan, pattern):
             raise document.error(f"expect.pools.{pattern}", no_such_pool(plan, pattern))
-
-
-def refuse_expect(plan: Plan, command: str) -> None:
-    if plan.document.scenario.expect != Expect():
-        raise plan.document.error("expect", f"{command} makes no report to hold to it; remove it")
 
 
 def judge(plan: Plan, report: Report) -> None:

@@ -14,7 +14,7 @@ DEFAULT_SECONDS = 60.0
 
 async def leader_crash(stage: Stage, incident: Incident) -> Iterator[Condition]:
     """Its recovery counts from the crash, as it does not wait for the replica to come back."""
-    if not (leader := _leader(stage, incident)):
+    if not (leader := await _leader(stage, incident)):
         return iter(())
     stage.world.scope.spawn(leader.crash(incident.entry.lasts or RESTART_SECONDS))
     await asyncio.sleep(0)
@@ -22,7 +22,7 @@ async def leader_crash(stage: Stage, incident: Incident) -> Iterator[Condition]:
 
 
 async def leader_partition(stage: Stage, incident: Incident) -> Iterator[Condition]:
-    if not (leader := _leader(stage, incident)):
+    if not (leader := await _leader(stage, incident)):
         return iter(())
     loop, seconds = asyncio.get_running_loop(), incident.entry.lasts or DEFAULT_SECONDS
     began, late_before = loop.time(), leader.late_writes
@@ -76,7 +76,10 @@ async def webhook_outage(stage: Stage, incident: Incident) -> list[Condition]:
     return [lambda: "" if world.server.admission.services else "no webhook is ready", unsubmitted]
 
 
-def _leader(stage: Stage, incident: Incident) -> Replica | None:
+async def _leader(stage: Stage, incident: Incident) -> Replica | None:
+    """Between two leaders, the fault waits for the next."""
+    await stage.until([lambda: _no_leader(stage)], at_most=2 * stage.world.settings.lease_seconds)
+    incident.result.at_seconds = round(asyncio.get_running_loop().time(), 3)
     leader = stage.replicas.leader() if stage.replicas else None
     if leader:
         incident.result.target = leader.identity

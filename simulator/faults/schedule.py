@@ -62,13 +62,6 @@ def schedule(plan: Plan) -> list[PlannedFault]:
     return sorted(faults, key=lambda fault: fault.at)
 
 
-def refuse_faults(plan: Plan, command: str) -> None:
-    if plan.document.scenario.faults:
-        raise plan.document.error(
-            "faults", f"only a simulated cluster can be given faults; remove them for {command}"
-        )
-
-
 def pools_matching(plan: Plan, pattern: str) -> list[str]:
     names = [pool.ref.name for pool in plan.pools]
     return [pattern] if pattern in names else [name for name in names if fnmatchcase(name, pattern or "*")]
