@@ -1,17 +1,18 @@
 """What a person sees of a run: live progress on stderr, and a summary at the end."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from itertools import islice
 
 from rich import box, progress
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from simulator.report import Report
+from gpuplane.cli.layout import printable
+from simulator.report import ExpectationResult, FaultResult, QueueWait, Report
 from simulator.run import Progress
 from simulator.scenario.plan import Plan
 
@@ -26,6 +27,12 @@ OVERLOAD_SECONDS = 1.0
 
 def _clock(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
+
+
+def _length(seconds: float | None) -> str:
+    if seconds is None:
+        return "never"
+    return f"{seconds:.3g} s" if seconds < 60 else _clock(seconds)
 
 
 @contextmanager
@@ -83,22 +90,69 @@ def print_summary(report: Report, console: Console) -> None:
         ("Pods pending", report.pending_pods),
     ):
         _print_list(console, title, [f"{count:,} x {cause}" for cause, count in causes.items()], "yellow")
+    slowest_first = sorted(report.faults, key=_recovery_seconds, reverse=True)
+    _print_list(console, "Faults, slowest recovery first", list(map(_fault_line, slowest_first)), "yellow")
+    for title, met, colour in (("Expectations met", True, "green"), ("Expectations missed", False, "red")):
+        _print_list(
+            console, title, [_expectation_line(e) for e in report.expectations if e.met is met], colour
+        )
     _print_list(console, "Violations", report.violations, "red")
-    verdict = "OK: no violations" if report.ok else f"FAILED: violations: {len(report.violations):,}"
-    console.print(Text(f"\n{verdict}", style="bold green" if report.ok else "bold red"))
+    console.print(Text(f"\n{_verdict(report)}", style="bold green" if report.ok else "bold red"))
+
+
+def _verdict(report: Report) -> str:
+    parts = [f"violations: {len(report.violations):,}" if report.violations else "no violations"]
+    if missed := sum(not result.met for result in report.expectations):
+        parts.append(f"expectations missed: {missed:,} of {len(report.expectations):,}")
+    elif report.expectations:
+        parts.append("all expectations met")
+    return f"{'OK' if report.ok else 'FAILED'}: {'; '.join(parts)}"
+
+
+def _recovery_seconds(fault: FaultResult) -> float:
+    return math.inf if fault.recovery_seconds is None else fault.recovery_seconds
+
+
+def _fault_line(fault: FaultResult) -> str:
+    lasted = (fault.ended_seconds or fault.at_seconds) - fault.at_seconds
+    when = f"at {_clock(fault.at_seconds)}" + (f" for {_length(lasted)}" if lasted else "")
+    recovery = fault.recovery_seconds
+    outcome = "never recovered" if recovery is None else f"recovered in {_length(recovery)}"
+    return f"{fault.kind}, {fault.target}, {when}: {outcome}"
+
+
+def _expectation_line(result: ExpectationResult) -> str:
+    def figure(value: float | None) -> str:
+        # Unrounded, or a near miss would look like a match.
+        return "never" if value is None else f"{value:,.12g}{' s' if result.unit == 'seconds' else ''}"
+
+    return f"{result.name}: {figure(result.measured)}, with a limit of {figure(result.limit)}"
+
+
+def _wait_text(wait: QueueWait) -> str:
+    figures = {"p50": wait.p50, "p95": wait.p95, "p99": wait.p99, "longest": wait.max}
+    text = ", ".join(f"{name} {_length(seconds)}" for name, seconds in figures.items())
+    return f"{text}; {wait.waiting:,} still waiting" if wait.waiting else text
 
 
 def _pool_table(report: Report) -> Table:
-    table = Table("Pool", "Scope", "Unit", box=box.SIMPLE_HEAD, pad_edge=False)
+    table = Table("Pool", "Scope", "Unit", box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0), pad_edge=False)
     table.columns[0].overflow = "fold"
-    for title in ("Total", "Used", "Peak"):
+    for title in ("Total", "Used", "Peak", "Util.", "Wait p95"):
         table.add_column(title, justify="right")
     if (hidden := len(report.pools) - SHOWN_POOLS) > 0:
         table.caption = f"and {hidden:,} more pools; --json has them all"
-    for name, pool in islice(report.pools.items(), SHOWN_POOLS):
+    # Waits of under a second are no queue, and must not shuffle the scenario's order.
+    by_wait = sorted(report.pools.items(), key=lambda item: -int(item[1].queue_wait.p95))
+    for name, pool in by_wait[:SHOWN_POOLS]:
         scope = "namespace" if pool.namespace else "cluster"
         table.add_row(
-            Text(name), scope, Text(pool.unit), f"{pool.total:,}", f"{pool.used:,}", f"{pool.peak_used:,}"
+            Text(name),
+            scope,
+            Text(pool.unit),
+            *(f"{units:,}" for units in (pool.total, pool.used, pool.peak_used)),
+            f"{pool.utilisation:.0%}",
+            _length(pool.queue_wait.p95) if pool.queue_wait.pods else "-",
         )
     return table
 
@@ -109,12 +163,14 @@ def _facts(report: Report) -> Table:
     table.add_column(style="bold")
     table.add_column(overflow="fold")
     facts = {
-        "Scenario": f"{report.scenario}, seed {report.seed}",
+        "Scenario": f"{printable(report.scenario)}, seed {report.seed}",
         "Fleet": f"{report.devices:,} GPUs on {report.nodes:,} nodes; {report.assigned_devices:,} assigned "
-        f"after {_clock(report.converged_seconds)}",
+        f"after {_clock(report.converged_seconds)}; at most {report.peak_gpus_in_use:,} in use",
         "Tenants": f"{len(report.pools):,} pools, {report.namespaces:,} namespaces",
         "Pods": f"{pods.running:,} running, {pods.succeeded:,} succeeded, {pods.pending:,} pending, "
         f"{pods.failed:,} failed, {pods.denied:,} denied",
+        "Wait": _wait_text(report.queue_wait) if report.queue_wait.pods else "",
+        "Faults": _faults_text(report.faults) if report.faults else "",
         "Writes": f"{report.control_plane_writes:,} by controllers and agents, Lease renewals included\n"
         f"until assigned: at most {writes.most_per_device} per GPU, and {writes.others_per_node:g} others "
         f"per node; once settled: {writes.when_settled}",
@@ -130,8 +186,15 @@ def _facts(report: Report) -> Table:
         facts["Lag"] = f"the simulator's own timers were up to {report.lag_seconds:.2f} s late{overloaded}"
         del facts["Digest"]
     for title, text in facts.items():
-        table.add_row(title, Text(text))
+        if text:
+            table.add_row(title, Text(text))
     return table
+
+
+def _faults_text(faults: list[FaultResult]) -> str:
+    if stuck := sum(fault.recovery_seconds is None for fault in faults):
+        return f"{len(faults):,}; no recovery from {stuck:,}"
+    return f"{len(faults):,}; the longest recovery took {_length(max(map(_recovery_seconds, faults)))}"
 
 
 def _print_list(console: Console, title: str, lines: list[str], colour: str) -> None:
@@ -139,6 +202,7 @@ def _print_list(console: Console, title: str, lines: list[str], colour: str) -> 
         return
     console.print(Text(f"\n{title}", style=f"bold {colour}"))
     for line in lines[:SHOWN_LINES]:
-        console.print(Text(f"  {line}"), soft_wrap=True)
+        # A crash's traceback has several lines.
+        console.print(Text("  " + "\n  ".join(map(printable, line.split("\n")))), soft_wrap=True)
     if hidden := lines[SHOWN_LINES:]:
         console.print(Text(f"  and {len(hidden):,} more; --json has them all"))

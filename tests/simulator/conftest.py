@@ -22,3 +22,15 @@ def plan_of(write):
 @pytest.fixture
 def run(plan_of):
     return lambda content, seed=None: run_plan(plan_of(content, seed))
+
+
+@pytest.fixture(scope="session")
+def recorded(tmp_path_factory):
+    """A run with its history, for a module's tests to share."""
+
+    def recorded(content):
+        file = tmp_path_factory.mktemp("recorded") / "scenario.yaml"
+        file.write_text(content)
+        return run_plan(make_plan(Document(file)), history=True)
+
+    return recorded

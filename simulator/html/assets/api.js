@@ -31,7 +31,8 @@ function apiSection({ api, history, writes, faults }, period) {
       .filter(([, curves]) => curves[key].times.length)
       .map(([component, curves]) => ({ name: COMPONENTS[component][0], colour: COMPONENTS[component][1], curve: curves[key] }));
     return lines.length
-      ? card(chart({ title, unit: `${key} per second`, lines, period, faults, whole: false }))
+      // Start-up is a thousand times the load that follows, and would flatten it on a linear scale.
+      ? card(chart({ title, unit: `${key} per second, log scale`, lines, period, faults, valueScale: logScale }))
       : card(h("h3", {}, title), empty("None in the whole run."));
   };
   return [

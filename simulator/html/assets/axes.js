@@ -43,11 +43,19 @@ class TimeScale {
   }
 }
 
-// From zero, in round steps, to at least `most`.
-function valueTicks(most, whole) {
-  const rough = (most || 1) / 4, power = 10 ** Math.floor(Math.log10(rough));
-  const step = Math.max(whole ? 1 : 0, power * [1, 2, 5, 10].find((factor) => factor * power >= rough));
-  return Array.from({ length: Math.ceil((most || 1) / step) + 1 }, (_, n) => n * step);
+// A value scale has `ticks` from zero to at least `most`, and gives a value's `share` of the height.
+function countScale(most) {
+  const rough = Math.max(1, most / 4), power = 10 ** Math.floor(Math.log10(rough));
+  const step = power * [1, 2, 5, 10].find((factor) => factor * power >= rough);
+  const ticks = Array.from({ length: Math.ceil((most || 1) / step) + 1 }, (_, n) => n * step);
+  return { ticks, share: (value) => value / ticks.at(-1) };
+}
+
+// Linear up to 1, so that it has a zero.
+function logScale(most) {
+  const level = (value) => (value <= 1 ? value : 1 + Math.log10(value));
+  const top = Math.ceil(level(most || 1));
+  return { ticks: [0, ...Array.from({ length: top }, (_, n) => 10 ** n)], share: (value) => level(value) / top };
 }
 
 // Pointing, or the arrow keys, call `point(time, y)`, with no time on leaving. A drag, + and - zoom `period`.

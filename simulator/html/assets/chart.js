@@ -1,9 +1,9 @@
 // Step curves against time. Each differs in its dashes as well as its colour.
 
-const STROKES = {
-  blue: "", orange: "7 3", green: "2 2", purple: "10 3 2 3", teal: "4 4", grey: "1 3", red: "5 2 1 2",
+const DASHES = {
+  blue: null, orange: "7 3", green: "2 2", purple: "10 3 2 3", teal: "4 4", grey: "2 4", red: "5 2 1 2",
 };
-const CHART = { height: 190, top: 22, left: 42, right: 10 };
+const CHART = { height: 196, top: 26, left: 42, right: 10 };
 
 const valueAt = (curve, time) => curve.values[lastUpTo(curve.times, time)] ?? 0;
 
@@ -16,8 +16,9 @@ function within(curve, [from, to]) {
   return points;
 }
 
-function stroke(colour, d) {
-  return svg("path", { class: "curve", d, stroke: `var(--${colour})`, "stroke-dasharray": STROKES[colour] || null });
+// A chart has at most one line with an area, which tells it apart.
+function stroke({ colour, area }, d) {
+  return svg("path", { class: "curve", d, stroke: `var(--${colour})`, "stroke-dasharray": area ? null : DASHES[colour] });
 }
 
 // A triangle over the start of each fault, at most one every few pixels.
@@ -28,7 +29,7 @@ function faultMarks(faults, scale, y) {
 }
 
 // `lines` are { name, curve, colour, area }. It shows the fixed `range` if there is one, or else `period`.
-function chart({ title, unit, lines, period, range, faults = [], whole = true }) {
+function chart({ title, unit, lines, period, range, faults = [], valueScale = countScale }) {
   const plot = svg("svg", { class: "plot", height: CHART.height, role: "img" });
   const legend = h("ul", { class: "legend" });
   const heading = h("h3");
@@ -38,7 +39,7 @@ function chart({ title, unit, lines, period, range, faults = [], whole = true })
   function describe(time) {
     const entry = (line, n) => h(
       "li", {},
-      svg("svg", { width: 24, height: 8, "aria-hidden": true }, stroke(line.colour, "M0 4H24")),
+      svg("svg", { width: 24, height: 8, "aria-hidden": true }, stroke(line, "M0 4H24")),
       line.name,
       h("b", {}, amount(time === null ? peaks[n] : valueAt(line.curve, time))),
     );
@@ -59,13 +60,13 @@ function chart({ title, unit, lines, period, range, faults = [], whole = true })
     scale = new TimeScale(shown, CHART.left, width - CHART.right);
     const points = lines.map((line) => within(line.curve, shown));
     peaks = points.map((corners) => largest(corners.map(([, value]) => value)));
-    const ticks = valueTicks(largest(peaks), whole);
-    const y = (value) => (bottom - (value / ticks.at(-1)) * (bottom - CHART.top)).toFixed(1);
+    const { ticks, share } = valueScale(largest(peaks));
+    const y = (value) => (bottom - share(value) * (bottom - CHART.top)).toFixed(1);
     const curve = (line, n) => {
       const steps = points[n].map(([time, value]) => `H${scale.x(time)}V${y(value)}`).join("");
       const d = `M${scale.left} ${y(points[n][0][1])}${steps}H${scale.right}`;
       const area = svg("path", { class: "area", d: `${d}V${bottom}H${scale.left}z`, fill: `var(--${line.colour})` });
-      return [line.area && area, stroke(line.colour, d)];
+      return [line.area && area, stroke(line, d)];
     };
     plot.ariaLabel = `${title}, in ${unit}. Arrow keys read out the values.`;
     plot.replaceChildren();

@@ -1,9 +1,9 @@
 // The whole fleet over time.
 
 function convergenceSection({ history: { gpus, queue, workload }, faults }, period) {
-  const discovered = { name: "discovered", curve: gpus.discovered, colour: "grey" };
+  const discovered = { name: "discovered", curve: gpus.discovered, colour: "grey", area: true };
   const assigned = { name: "assigned", curve: gpus.assigned, colour: "orange" };
-  const faulted = { name: "faulted", curve: gpus.faulted, colour: "red" };
+  const faulted = { name: "faulted", curve: gpus.faulted, colour: "red", area: true };
   const busy = { name: "in use", curve: gpus.busy, colour: "blue", area: true };
   const waiting = { name: "waiting", curve: queue, colour: "purple", area: true };
   const draw = (title, unit, lines) => card(chart({ title, unit, lines, period, faults }));
@@ -14,7 +14,7 @@ function convergenceSection({ history: { gpus, queue, workload }, faults }, peri
     ),
     columns(
       workload && draw("Queue, all pools", "Pods", [waiting]),
-      gpus.faulted.times.length > 0 && draw("Faulted GPUs", "GPUs", [{ ...faulted, area: true }]),
+      gpus.faulted.times.length > 0 && draw("Faulted GPUs", "GPUs", [faulted]),
     ),
     note(
       gpus.faulted.times.length === 0 && "No GPU was faulted at any time. ",

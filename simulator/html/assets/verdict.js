@@ -34,16 +34,14 @@ function expectations(all) {
   const figure = (value, unit) => (value === null ? "never" : unit === "seconds" ? moment(value) : count(value));
   const cols = [
     { title: "Expectation", prose: true, value: (row) => row.name },
-    { title: "Limit", number: true, show: (row) => figure(row.limit, row.unit) },
-    { title: "Measured", number: true, show: (row) => figure(row.measured, row.unit) },
+    { title: "Limit", number: true, value: (row) => row.limit, show: (row) => figure(row.limit, row.unit) },
+    { title: "Measured", number: true, value: (row) => row.measured ?? Infinity, show: (row) => figure(row.measured, row.unit) },
     {
       title: "Result",
       show: ({ met }) => h("b", { class: met ? "good" : "bad" }, met ? "✓ met" : "✕ missed"),
       value: ({ met }) => (met ? "1" : "0"),
     },
   ];
-  cols[1].value = (row) => row.limit;
-  cols[2].value = (row) => row.measured ?? Infinity;
   const table = pagedTable({ noun: "expectations", cols, rows: all, sortBy: "Result", text: (row) => row.name });
   return all.every(({ met }) => met)
     ? card(h("details", {}, h("summary", {}, "Expectations and what was measured"), table))
