@@ -15,6 +15,7 @@ from gpuplane.api.pool import Pool
 from gpuplane.kube.client import Client, Scope
 from gpuplane.kube.informer import Informer
 from gpuplane.kube.pools import PoolCache
+from simulator.recording.recorder import Recorder
 from simulator.scenario.plan import Plan
 from simulator.tally import Tally
 
@@ -30,7 +31,9 @@ class _Device(Object, frozen=True):
 class Activity:
     """`selector` finds the run's nodes and Pods."""
 
-    def __init__(self, client: Client, plan: Plan, selector: str, own_pools: Container[str]) -> None:
+    def __init__(
+        self, client: Client, plan: Plan, selector: str, own_pools: Container[str], recorder: Recorder
+    ) -> None:
         self.tally = Tally()
         self.discovered = self.assigned = self.pods_started = 0
         # What the controllers and agents stored. A refused write cannot be seen from here.
@@ -41,6 +44,7 @@ class Activity:
         self._nodes = {node.name for node in plan.nodes}
         self._pools = {pool.ref.name for pool in plan.pools}
         self._own_pools = own_pools
+        self._recorder = recorder
         pools = PoolCache(client)
         pods = Informer(client, POD, Scope(labels=selector), from_server_cache=True)
         nodes = Informer(client, NODE.view(Object), Scope(labels=selector), from_server_cache=True)
@@ -59,6 +63,7 @@ class Activity:
     def _on_pool(self, old: Pool | None, new: Pool | None) -> None:
         if new and new.metadata.name in self._pools:
             self.tally.on_pool(old, new)
+            self._recorder.on_pool(old, new)
             if old and old.status != new.status:
                 self.writes[new.ref.kind.plural] += 1
             if new.metadata.name in self._own_pools:
@@ -66,6 +71,7 @@ class Activity:
 
     def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
         self.tally.on_pod(old, new)
+        self._recorder.on_pod(old, new)
         self.pods_started += _has_started(new) - _has_started(old)
         self.touch()
 
@@ -86,6 +92,7 @@ class Activity:
         self.touch()
         self.discovered += _is_described(new) - _is_described(old)
         self.assigned += _is_assigned(new) - _is_assigned(old)
+        self._recorder.count_gpus(discovered=self.discovered, assigned=self.assigned)
         if new and (old is None or old.metadata.annotations == new.metadata.annotations):
             self.writes[GPU_DEVICE.plural] += 1
             self.device_writes[new.metadata.name] += 1

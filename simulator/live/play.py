@@ -14,8 +14,9 @@ from simulator.live.activity import Activity
 from simulator.live.mirror import Mirror
 from simulator.live.nodes import FakeNodes
 from simulator.live.realtime import LagMeter
+from simulator.recording.recorder import Recorder
 from simulator.report import Report, WriteCounts, summarise
-from simulator.run import Progress
+from simulator.run import Progress, logged_errors
 from simulator.scenario.plan import Plan, PlannedNode
 from simulator.world import MOST_WRITES_PER_OBJECT
 
@@ -54,12 +55,28 @@ class Play:
         self._loop = asyncio.get_running_loop()
         self._began = self._loop.time()
         self._lag = LagMeter()
-        self._activity = Activity(client, plan, selector, whole_pools)
+        self._recorder = Recorder(plan, origin=self._began)
+        self._activity = Activity(client, plan, selector, whole_pools, self._recorder)
         self._mirror = Mirror(client, plan, selector)
         # Which GPUs are approved for automatic assignment is the cluster's setting, and unknown here.
         self._checker = Checker(self._mirror.storage, {})
         self._writes = WriteCounts({})
         self._converged = 0.0
+
+    async def to_the_end(self, show: Callable[[Progress], None]) -> Report:
+        """Whatever the cluster does wrong is a violation. Raises `ScenarioError`."""
+        failures: dict[str, None] = {}
+        found: list[str] = []
+        with logged_errors(failures):
+            try:
+                async with TaskScope() as scope:
+                    await self.set_up(scope, show)
+                    await self.run_pods()
+            except Unsettled as error:
+                found = error.violations
+            except ApiError as error:
+                found = [f"the run stopped while {self.phase}: {error}"]
+        return await self.report([*failures, *found])
 
     async def set_up(self, scope: TaskScope, show: Callable[[Progress], None]) -> None:
         """Up to assigned GPUs. The nodes run until the scope ends. Raises `Unsettled` or `ApiError`."""
@@ -67,14 +84,16 @@ class Play:
         scope.spawn(self._lag.run(lambda: show(self._progress())))
         for informer in activity.informers:
             scope.spawn(informer.run())
-        self.phase = "creating pools"
+        self._enter("creating pools")
         await self._actors.create_pools()
         await self._mirror.copy_pools()
 
         async def start(node: PlannedNode) -> None:
-            self._checker.watch(await self._nodes.start(node, scope))
+            kubelet = await self._nodes.start(node, scope)
+            self._checker.watch(kubelet)
+            self._recorder.add_machine(kubelet.machine)
 
-        self.phase = "discovering GPUs"
+        self._enter("discovering GPUs")
         await for_each(self._plan.nodes, start)
         gpus = sum(node.gpus for node in self._plan.nodes)
         activity.touch()
@@ -83,7 +102,7 @@ class Play:
                 found = f"{activity.discovered:,} of {gpus:,} GPUs have a GPUDevice"
                 raise Unsettled([f"only {found}; check that gpuplane's controller runs, and its log"])
             await asyncio.sleep(0.1)
-        self.phase = "assigning GPUs"
+        self._enter("assigning GPUs")
         await self._actors.assign_gpus()
         await self._settle()
         self._converged = activity.changed_at - self._began
@@ -93,7 +112,7 @@ class Play:
 
     async def run_pods(self) -> None:
         """Until no Pod with a duration is left on a node."""
-        self.phase = "running Pods"
+        self._enter("running Pods")
         await self._actors.submit_pods()
         await self._settle()
         activity = self._activity
@@ -104,6 +123,7 @@ class Play:
                     raise Unsettled(["Pods are past their duration, and the cluster does not show it"])
                 await asyncio.sleep(0.1)
             await self._settle()
+        self._recorder.end_work()
 
     async def report(self, violations: list[str]) -> Report:
         if violations:
@@ -121,7 +141,13 @@ class Play:
             virtual_seconds=self._loop.time() - self._began,
         )
         report.wall_seconds, report.lag_seconds = report.virtual_seconds, round(self._lag.worst, 3)
+        self._recorder.add_figures(report, first_tries=self._actors.first_tries)
+        report.history = self._recorder.history(self._mirror.storage, {})
         return report
+
+    def _enter(self, phase: str) -> None:
+        self.phase = phase
+        self._recorder.enter(phase)
 
     def _progress(self) -> Progress:
         seen = self._activity

@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -20,6 +21,7 @@ from simulator.live.installation import Installation, LocalPod
 from simulator.live.nodes import FakeNodes
 from simulator.live.play import Play
 from simulator.live.programs import ProgramFailed
+from simulator.report import Report
 from simulator.run import Progress
 from simulator.scenario.plan import Plan
 
@@ -48,23 +50,31 @@ class LocalCluster:
 
     async def run(self, *, show: Callable[[Progress], None], on_ready: Callable[[], None]) -> None:
         """Until cancelled. Raises `ProgramFailed`, `Unsettled`, `ApiError` or `ScenarioError`."""
+        async with self._playing() as (play, actors), TaskScope() as scope:
+            scope.spawn(self._supervise())
+            await play.set_up(scope, show)
+            on_ready()
+            # From here on the cluster is the user's, who may well delete a pool or stop the webhook.
+            try:
+                await actors.submit_pods()
+            except ApiError as error:
+                log.warning("submitting no more of the scenario's Pods: %s", error)
+            await forever()
+
+    async def play_through(self) -> Report:
+        """The whole scenario, as `sim run` plays it on virtual time."""
+        async with self._playing() as (play, _):
+            return await play.to_the_end(lambda _: None)
+
+    @asynccontextmanager
+    async def _playing(self) -> AsyncIterator[tuple[Play, Actors]]:
         plan, transport = self._plan, self._plane.transport()
         client = Client(transport, clock=Clock())
         actors = Actors(client, plan)
         nodes = FakeNodes(client, agent_transport=partial(self._installation.agent_transport, client))
         whole_pools = {pool.ref.name for pool in plan.pools}
-        play = Play(client, plan, actors, nodes, selector="", whole_pools=whole_pools)
         try:
-            async with TaskScope() as scope:
-                scope.spawn(self._supervise())
-                await play.set_up(scope, show)
-                on_ready()
-                # From here on the cluster is the user's, who may well delete a pool or stop the webhook.
-                try:
-                    await actors.submit_pods()
-                except ApiError as error:
-                    log.warning("submitting no more of the scenario's Pods: %s", error)
-                await forever()
+            yield Play(client, plan, actors, nodes, selector="", whole_pools=whole_pools), actors
         finally:
             await transport.close()
 

@@ -8,14 +8,13 @@ from typing import NamedTuple
 
 from gpuplane.kube.credentials import Credentials
 from gpuplane.kube.errors import ApiError
-from gpuplane.tasks import TaskScope
 from simulator.live.guest import Guest, Unwelcome
 from simulator.live.nodes import FakeNodes
-from simulator.live.play import Play, Unsettled
+from simulator.live.play import Play
 from simulator.live.realtime import stop_signals
 from simulator.live.share import Share
 from simulator.report import Report
-from simulator.run import Progress, logged_errors
+from simulator.run import Progress
 
 REMOVAL_ATTEMPTS = 4
 _THE_REST = "in a minute, the same command starts by removing the rest"
@@ -40,7 +39,7 @@ async def visit(
         say(f"{len(share.plan.nodes):,} fake nodes join, labelled {share.selector}")
         nodes = FakeNodes(client, guest_pods=share.selector)
         play = Play(client, share.plan, guest, nodes, selector=share.selector, whole_pools=share.whole_pools)
-        playing = asyncio.create_task(_play(play, show))
+        playing = asyncio.create_task(play.to_the_end(show))
         signals: list[int] = []
 
         def stop(number: int) -> None:
@@ -67,21 +66,6 @@ async def visit(
         if report and problem:
             report.ok, report.violations = False, [*report.violations, problem]
         return Visit(report, signals[0] if signals else 0)
-
-
-async def _play(play: Play, show: Callable[[Progress], None]) -> Report:
-    failures: dict[str, None] = {}
-    found: list[str] = []
-    with logged_errors(failures):
-        try:
-            async with TaskScope() as scope:
-                await play.set_up(scope, show)
-                await play.run_pods()
-        except Unsettled as error:
-            found = error.violations
-        except ApiError as error:
-            found = [f"the run stopped while {play.phase}: {error}"]
-    return await play.report([*failures, *found])
 
 
 async def _leave(guest: Guest, say: Callable[[str], None]) -> str | None:
