@@ -10,6 +10,8 @@ from gpuplane.cli.streams import fail, results
 from simulator.scenario.source import ScenarioError
 
 SCHEMA_FILE = Path(__file__).with_name("scenario") / "scenario.schema.json"
+# Each node renews its watches for as long as a run lasts.
+SLOW_NODE_DAYS = 10_000
 
 CONVERT_EXAMPLES = """Examples:
 
@@ -84,9 +86,9 @@ def alibaba(
         typer.echo(f"If none waits, at most {replay.peak_demand(jobs):,} GPUs are in use at once.")
         typer.echo(f"The fleet has {replay.gpus_in(fleet):,} GPUs on {fleet.total():,} nodes.")
         if too_wide := sum(job.units > widest for job in jobs):
-            typer.echo(
-                f"{too_wide:,} jobs need more than the {widest} GPUs of its largest node, and cannot run."
-            )
+            typer.echo(f"Jobs that cannot run, as they need more GPUs than its largest node: {too_wide:,}.")
+        if fleet.total() * days > SLOW_NODE_DAYS:
+            typer.echo("So many nodes over so many days take long to replay; --gpus makes the fleet smaller.")
         typer.echo(f"Replay it with: gpuplane sim run {shlex.quote(str(scenario))}")
 
 

@@ -14,6 +14,7 @@ from simulator.scenario.source import ScenarioError, read_text
 T = TypeVar("T")
 
 MAX_BYTES = 16 << 20
+MAX_BYTES_IN_FOLDER = 64 << 20
 MAX_FILES = 5000
 SUFFIXES = (".yaml", ".yml", ".json")
 
@@ -43,7 +44,7 @@ class _Type(Partial, frozen=True):
 class ManifestReader(Reader):
     # `managedFields` mirrors the object, and a CRD holds a whole schema.
     max_depth = 100
-    max_values = 2_000_000
+    max_values = 1_000_000
     exact = True
 
     def for_next_document(self) -> "ManifestReader":
@@ -73,7 +74,7 @@ class Manifest(NamedTuple):
 
 def files_under(path: Path) -> list[Path]:
     """The file itself, or those in the folder and below, in order of name. Hidden ones are left out."""
-    files = []
+    files, size = [], 0
     try:
         if not path.is_dir():
             return [path]
@@ -81,8 +82,11 @@ def files_under(path: Path) -> list[Path]:
             hidden = any(part.startswith(".") for part in file.relative_to(path).parts)
             if file.suffix.lower() in SUFFIXES and not hidden and file.is_file():
                 files.append(file)
-            if len(files) > MAX_FILES:
-                raise ScenarioError(f"{path}: more than the limit of {MAX_FILES:,} files")
+                size += file.stat().st_size
+            if len(files) > MAX_FILES or size > MAX_BYTES_IN_FOLDER:
+                raise ScenarioError(
+                    f"{path}: more than the limit of {MAX_FILES:,} files or {MAX_BYTES_IN_FOLDER >> 20} MiB"
+                )
     except OSError as error:
         raise ScenarioError(f"{path}: cannot be read: {error.strerror}") from None
     if not files:

@@ -12,7 +12,7 @@ from gpuplane.api.selectors import DNS_LABEL
 from simulator.scenario.document import Document
 from simulator.scenario.manifest_files import Manifest, Metadata, files_under, manifests_in
 from simulator.scenario.reader import Partial
-from simulator.scenario.source import ScenarioError, quoted
+from simulator.scenario.source import ScenarioError, printable, quoted
 from simulator.scenario.templates import POD_KINDS, Template, read_template
 
 # Where kubectl puts an object that names no namespace.
@@ -81,7 +81,7 @@ class Manifests:
 
     def notes(self) -> Iterator[str]:
         for text, (count, first) in self._notes.items():
-            yield f"{first}{f' and {count - 1:,} more' if count > 1 else ''}: {text}"
+            yield printable(f"{first}{f' and {count - 1:,} more' if count > 1 else ''}: {text}")
 
     def note_unmodelled(self, template: Template) -> None:
         for field in template.ignored:

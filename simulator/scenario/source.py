@@ -10,6 +10,14 @@ from gpuplane.text import decode_text
 class ScenarioError(Exception):
     """Bad input. The message has the file, the place and the cause."""
 
+    def __init__(self, message: str) -> None:
+        super().__init__(printable(message))
+
+
+def printable(text: str) -> str:
+    """Names of files, keys and objects may hold what a terminal would obey."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
 
 def read_text(path: Path, *, max_bytes: int) -> str:
     """UTF-8, or UTF-16 with its byte order mark; any line endings."""

@@ -35,6 +35,31 @@ workloads:
   - {pool: lodger, pods: 3}
   - {pool: lodger, units: 3}
 """
+OWN = """
+models: [{name: Mine, memoryGiB: 32}]
+fleet: [{model: Mine, nodes: 2, gpusPerNode: 2}]
+manifests: [own.yaml]
+pools: [{name: own, gpus: 4}]
+"""
+OWN_MANIFESTS = """
+- apiVersion: gpu.deckhouse.io/v1alpha1
+  kind: ClusterGPUPool
+  metadata: {name: own}
+  spec: {resource: {unit: Card}}
+- {apiVersion: v1, kind: Namespace, metadata: {name: closed}}
+- &pod
+  apiVersion: v1
+  kind: Pod
+  metadata: {name: placed, namespace: team-a}
+  spec: &spec
+    nodeName: node-00000
+    priorityClassName: absent
+    serviceAccountName: absent
+    nodeSelector: {topology.kubernetes.io/zone: zone-1}
+    containers: [{name: a, image: a, resources: {limits: {cluster.gpu.deckhouse.io/own: 2, memory: 1Gi}}}]
+- {<<: *pod, metadata: {name: picky}, spec: {<<: *spec, nodeSelector: {rack: none}}}
+- {<<: *pod, metadata: {name: outside, namespace: closed}}
+"""
 LINGERING = """
 fleet: [{model: L4, nodes: 2, gpusPerNode: 2}]
 pools: [{name: lingering, namespace: team-a, gpus: 4}]
@@ -174,6 +199,17 @@ def test_a_guest_has_the_simulators_outcome_and_leaves_the_cluster_as_it_was(lab
         "denied": 1,
     }
     assert real["writes"]["mostPerDevice"] <= 4 and real["lagSeconds"] > simulated["lagSeconds"] == 0
+    assert lab.inventory() == before
+
+
+def test_a_guest_runs_the_users_manifests_on_its_own_nodes(lab, write):
+    before = lab.inventory()
+    write(OWN_MANIFESTS, "own.yaml")
+    output, errors, status = finished(*lab.visit(write(OWN)))
+    assert status == 0 and "priorityClassName is not modelled" in errors, errors
+    report = json.loads(output)
+    assert [report["pods"][phase] for phase in ("running", "pending", "denied")] == [1, 1, 1]
+    assert report["pools"]["own"]["used"] == 2 and report["queueWait"]["waiting"] == 1
     assert lab.inventory() == before
 
 

@@ -1,6 +1,8 @@
 """How a real-time run ends when the cluster lets it down. On virtual time, so that a stall costs nothing."""
 
 import asyncio
+import subprocess
+import sys
 
 import pytest
 
@@ -84,3 +86,18 @@ def test_a_kubeconfig_is_removed_only_while_it_holds_nothing_of_the_users(tmp_pa
     if stays:
         with pytest.raises(BadFolder, match="move it"), workspace(tmp_path):
             pass
+
+
+@pytest.mark.parametrize(
+    ("more", "arguments"),
+    [
+        ("faults: [{kind: leaderCrash}]", ["up", "--dir"]),
+        ("faults: [{kind: leaderCrash}]", ["run", "--kubeconfig"]),
+        ("expect: {converge: 1m}", ["up", "--dir"]),
+    ],
+)
+def test_what_has_no_effect_in_real_time_is_refused_before_anything_starts(write, tmp_path, more, arguments):
+    command = [sys.executable, "-m", "gpuplane", "sim", *arguments, tmp_path / "x", write(SCENARIO + more)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 2 and f"scenario.yaml:5:9: {more.partition(':')[0]}: " in done.stderr
+    assert not (tmp_path / "x").exists()
