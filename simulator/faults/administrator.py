@@ -3,7 +3,6 @@
 import asyncio
 from collections import Counter
 from collections.abc import Mapping
-from contextlib import suppress
 
 from fakes.apiserver.table import Record, decode
 from gpuplane.api import names
@@ -88,14 +87,14 @@ class Administrator:
         return refused
 
     async def recheck(self, slot: Slot, token: str) -> None:
+        """A new node's GPU may fail before it has a GPUDevice, which is then waited for."""
         patch = {"metadata": {"annotations": {names.RECHECK: token}}}
-        while True:
+        while self._is_there(*slot):
             try:
-                with suppress(NotFound):
-                    await self._world.admin.patch(_DEVICE, names.device_name(*slot), patch)
+                await self._world.admin.patch(_DEVICE, names.device_name(*slot), patch)
                 return
             except ApiError as error:
-                if not is_passing(error):
+                if not (is_passing(error) or isinstance(error, NotFound)):
                     raise
             await asyncio.sleep(RETRY_SECONDS)
 
