@@ -8,7 +8,8 @@ from typing import Any
 import msgspec
 
 from fakes.apiserver.filters import FIELD, Filter
-from fakes.apiserver.record import Parts, Record
+from fakes.apiserver.record import Parts
+from fakes.apiserver.record import Record as Record
 from fakes.apiserver.record import decode as decode
 from fakes.apiserver.record import encode as encode
 from fakes.apiserver.resources import Json, Resource

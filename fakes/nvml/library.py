@@ -72,7 +72,7 @@ class FakeNvml(HealthFunctions, MigFunctions, TopologyFunctions):
         for gpu in self._machine.gpus:
             if gpu.address == address:
                 return self._look_up(gpu)
-        fail(pynvml.NVML_ERROR_NOT_FOUND)
+        return fail(pynvml.NVML_ERROR_NOT_FOUND)
 
     def nvmlDeviceGetUUID(self, handle: Any) -> str:
         device: FakeGpu | ComputeInstance = self._target(handle, (FakeGpu, ComputeInstance))  # type: ignore[assignment]

@@ -36,7 +36,7 @@ def test_no_call_reaches_the_real_library_or_works_before_init():
     nvml = FakeNvml(Machine("n1", MODELS["T4"], 1))
     with pytest.raises(pynvml.NVMLError_Uninitialized):
         nvml.nvmlDeviceGetCount()
-    with pytest.raises(AttributeError, match="the fake NVML has no"):
+    with pytest.raises(AttributeError, match="nvmlDeviceGetFanSpeed"):
         nvml.nvmlDeviceGetFanSpeed(None)
 
 
