@@ -26,7 +26,8 @@ class ConductCheck:
 
     def violations(self, kubelet: Kubelet) -> Iterator[str]:
         node = kubelet.machine.name
-        before, now = self._running.get(node, {}), {}
+        before = self._running.get(node, {})
+        now: dict[Process, None] = {}
         for gpu in kubelet.machine.gpus:
             for process, start in occupants(gpu):
                 now[process] = None
