@@ -87,6 +87,7 @@ def print_summary(report: Report, console: Console) -> None:
         ("GPUs held back", report.held_back),
         ("Assignments denied", report.denied_assignments),
         ("Pods denied", report.denied_pods),
+        ("Pods failed", report.failed_pods),
         ("Pods pending", report.pending_pods),
     ):
         _print_list(console, title, [f"{count:,} x {cause}" for cause, count in causes.items()], "yellow")

@@ -17,7 +17,7 @@ class PoolHistory(msgspec.Struct):
     total: Curve
     # Units that running Pods hold.
     used: Curve
-    # Pods that were submitted and have not started.
+    # Pods that were submitted and have not started, of those that wait a second or more.
     queue: Curve
 
 

@@ -114,6 +114,7 @@ class Report(msgspec.Struct, rename="camel"):
     lag_seconds: float = 0
     queue_wait: QueueWait = QueueWait()
     peak_gpus_in_use: int = 0
+    failed_pods: dict[str, int] = {}
     faults: list[FaultResult] = []
     expectations: list[ExpectationResult] = []
     # By component. Only a simulated API server can tell.
@@ -167,6 +168,7 @@ def summarise(
         virtual_seconds=round(virtual_seconds, 3),
         wall_seconds=0,
         digest=digest(storage),
+        failed_pods=failed_pods(storage),
         faults=list(faults),
     )
 
@@ -200,6 +202,14 @@ def held_back(storage: Storage) -> dict[str, int]:
         assigned = find_condition(GPU_DEVICE.decode(record.raw).status.conditions, ASSIGNED)
         if assigned and assigned.status != "True":
             causes[f"{assigned.reason}: {assigned.message}"] += 1
+    return dict(causes.most_common())
+
+
+def failed_pods(storage: Storage) -> dict[str, int]:
+    causes: Counter[str] = Counter()
+    for record in storage.tables["pods"].where("status.phase=Failed"):
+        status = decode(record.raw)["status"]
+        causes[": ".join(filter(None, map(status.get, ("reason", "message")))) or "no reason was given"] += 1
     return dict(causes.most_common())
 
 

@@ -8,6 +8,9 @@ from gpuplane.api.core import Pod
 from gpuplane.api.pod_requests import pool_requests
 from simulator.report import QueueWait
 
+# Less is the time that any Pod takes to be admitted and bound. As a queue, each would be a spike.
+QUEUED_SECONDS = 1.0
+
 
 @dataclass(slots=True)
 class Stay:
@@ -80,9 +83,10 @@ def queue_wait(stays: Sequence[Stay], now: float) -> QueueWait:
 
 def queue_changes(stays: Iterable[Stay]) -> Iterator[tuple[float, int]]:
     for stay in stays:
-        yield stay.submitted, 1
-        if (left := stay.left_queue()) is not None:
-            yield left, -1
+        if (left := stay.left_queue()) is None:
+            yield stay.submitted, 1
+        elif left - stay.submitted >= QUEUED_SECONDS:
+            yield from ((stay.submitted, 1), (left, -1))
 
 
 def use_changes(stays: Iterable[Stay], pool: str) -> Iterator[tuple[float, int]]:

@@ -13,7 +13,7 @@ from simulator.report import ExpectationResult, FaultResult
 pytestmark = [pytest.mark.browser, pytest.mark.xdist_group("browser")]
 
 # The default of five seconds is little on a busy machine.
-expect.set_options(timeout=60_000)
+expect.set_options(timeout=30_000)
 
 BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 SCENARIO = """
@@ -110,7 +110,7 @@ def test_pools_are_paged_sorted_and_searched(show):
 def test_the_heat_map_names_the_gpu_under_the_pointer_or_the_keys(show):
     page = show()
     heat_map, tip = page.locator(".heatmap"), page.locator(".heatmap .tip")
-    heat_map.hover(position={"x": 50, "y": 25})
+    heat_map.hover(position={"x": 65, "y": 25})
     expect(tip).to_contain_text("node-00000, GPU 2 L4 at 0000:20:00.0 Assigned, pool slow busy")
     heat_map.press("End")
     expect(tip).to_contain_text("node-00001, GPU 7 L4 at 0000:2f:00.0 Ready, no pool never busy")
@@ -125,13 +125,24 @@ def test_thousands_of_faults_lead_with_the_worst_and_zoom_every_chart(show, repo
     page = show(failed)
     expect(page.locator(".banner")).to_have_text("✕ FAILED No violations; 1 of 1 expectation missed.")
     expect(page.locator("#verdict")).to_contain_text("No recovery from 1 fault")
-    expect(column(page, "#faults", 3).first).to_have_text("node-00001")
-    expect(column(page, "#faults", 3).nth(1)).to_have_text("gpu-2999")
+    expect(column(page, "#faults", 5).first).to_have_text("node-00001")
+    expect(column(page, "#faults", 5).nth(1)).to_have_text("gpu-2999")
     page.locator("#faults tbody button").first.click()
     expect(page.locator(".bar option:checked")).to_have_text("1m 25s to 2m 55s")
     page.locator("#api .plot").first.press("Home")
     expect(page.locator("#api .legend").first).to_contain_text("At 1m 25s")
     assert page.locator("*").count() < 2000
+
+
+def test_a_drag_zooms_and_one_component_can_be_singled_out(show, report):
+    page = show()
+    writes = page.locator("#api figure").first
+    plot = writes.locator(".plot")
+    plot.drag_to(plot, source_position={"x": 5, "y": 90}, target_position={"x": 500, "y": 90})
+    expect(page.locator(".bar option:checked")).to_contain_text("0s to ")
+    page.get_by_label("Peak rates of").select_option("scheduler")
+    peak = max(report.history.api["scheduler"]["writes"].values)
+    expect(writes.locator(".legend li")).to_have_text(["Peak:", f"scheduler{peak:g}"])
 
 
 def test_what_users_wrote_stays_text(show, report):

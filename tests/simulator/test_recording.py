@@ -1,6 +1,7 @@
 """The figures and curves that a run records, against scenarios whose outcome can be worked out by hand."""
 
 import json
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -11,6 +12,8 @@ from simulator.display import print_summary
 from simulator.recording.queueing import Stays, queue_wait
 from simulator.report import ExpectationResult, FaultResult, QueueWait
 from simulator.run import run_plan
+from simulator.scenario.document import Document
+from simulator.scenario.plan import make_plan
 
 # Two cards serve four jobs of 100 s in two rounds. The second Pod of `stuck` never gets its card.
 QUEUES = """
@@ -25,6 +28,16 @@ workloads:
   - {pool: stuck, pods: 2}
   - {pool: stuck, units: 5}
   - {pool: sliced, pods: 2, start: 50, duration: 100}
+"""
+FAULTS = """
+fleet: [{model: L4, nodes: 2, gpusPerNode: 2}]
+pools: [{name: a, gpus: 4}]
+workloads: [{pool: a, pods: 4}, {pool: a, start: 70}]
+faults:
+  - {kind: xid, at: 10, for: 40, node: node-00000, gpu: 1}
+  - {kind: webhookOutage, at: 60, for: 30}
+  - {kind: nodeLoss, at: 150, node: node-00001}
+  - {kind: watchDrop, at: 160, for: 5, compact: true}
 """
 
 
@@ -95,9 +108,23 @@ def test_the_rates_add_up_to_the_totals(report, what):
         assert area == pytest.approx(getattr(report.api[component], what), rel=0.01)
 
 
+def test_faults_show_as_faulted_time_lost_use_failed_pods_and_retried_waits(recorded):
+    report = recorded(FAULTS)
+    fleet, gpus = report.history.fleet, report.history.gpus
+    assert fleet.faulted_seconds == {1: pytest.approx(40, abs=3)} and gpus["faulted"].values == [1, 0]
+    assert [fleet.states[state] for state in fleet.state] == ["Assigned", "Assigned", "Missing", "Missing"]
+    assert (report.peak_gpus_in_use, gpus["busy"].values[-1]) == (4, report.pods.running)
+    assert report.failed_pods == {"NodeLost: its node no longer exists": 2, "Error: XID 48": 1}
+    assert 20 <= report.queue_wait.max < 60
+
+
+def test_the_scenario_of_the_picture_in_the_docs_is_valid():
+    assert make_plan(Document(Path(__file__).parents[2] / "docs/rough-afternoon.yaml")).pods
+
+
 def test_the_json_is_the_same_with_and_without_history(plan_of):
     def public(history):
-        result = json.loads(run_plan(plan_of(QUEUES), history=history).to_json())
+        result = json.loads(run_plan(plan_of(FAULTS), history=history).to_json())
         return result | {"wallSeconds": 0}
 
     assert public(True) == public(False)

@@ -5,7 +5,7 @@ function convergenceSection({ history: { gpus, queue, workload }, faults }, peri
   const assigned = { name: "assigned", curve: gpus.assigned, colour: "orange" };
   const faulted = { name: "faulted", curve: gpus.faulted, colour: "red", area: true };
   const busy = { name: "in use", curve: gpus.busy, colour: "blue", area: true };
-  const waiting = { name: "waiting", curve: queue, colour: "purple", area: true };
+  const waiting = { name: "waiting a second or more", curve: queue, colour: "purple", area: true };
   const draw = (title, unit, lines) => card(chart({ title, unit, lines, period, faults }));
   return [
     columns(

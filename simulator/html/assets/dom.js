@@ -28,11 +28,17 @@ const meter = (text, share) => [
 
 // The first few items, and the rest on request.
 function shortList(items, shown, show = (item) => item) {
-  const list = (some) => h("ul", { class: "lines" }, some.map((item) => h("li", {}, show(item))));
+  const list = (some) =>
+    h(
+      "ul",
+      { class: "lines" },
+      some.map((item) => h("li", {}, show(item))),
+    );
+  if (items.length <= shown + 1) return list(items);
   const rest = items.slice(shown);
   const more = h("details", {}, h("summary", {}, `${count(rest.length)} more`));
   more.addEventListener("toggle", () => more.append(list(rest)), { once: true });
-  return [list(items.slice(0, shown)), rest.length > 0 && more];
+  return [list(items.slice(0, shown)), more];
 }
 
 // Calls `draw` with the element's width, once it has one and whenever that changes.
@@ -52,7 +58,8 @@ const sum = (values) => values.reduce((total, value) => total + value, 0);
 
 // The place of the last of the sorted values that is at most `value`, or -1.
 function lastUpTo(sorted, value) {
-  let low = 0, high = sorted.length;
+  let low = 0,
+    high = sorted.length;
   while (low < high) {
     const middle = (low + high) >> 1;
     if (sorted[middle] <= value) low = middle + 1;

@@ -36,18 +36,29 @@ function fleetSection({ history: { fleet, workload } }) {
       ...(gpu in faulted ? [`faulted for ${duration(faulted[gpu])}`] : []),
     ].join("\n"),
   );
-  const choice = h("select", { onchange: paint }, Object.keys(views).map((name) => h("option", {}, name)));
+  const choice = h(
+    "select",
+    { onchange: paint },
+    Object.keys(views).map((name) => h("option", {}, name)),
+  );
   const search = h("input", { type: "search", oninput: paint });
-  const legend = h("ul", { class: "legend" }), hint = note(), found = h("span", { class: "note", role: "status" });
+  const legend = h("ul", { class: "legend" }),
+    hint = note(),
+    found = h("span", { class: "note", role: "status" });
   if (!workload) choice.value = "State at the end";
 
   function paint() {
-    const view = views[choice.value], wanted = search.value.trim().toLowerCase();
+    const view = views[choice.value],
+      wanted = search.value.trim().toLowerCase();
     const matches = (names) => names.map((name) => name.toLowerCase().includes(wanted));
-    const [nodes, models, pools, states] = [fleet.nodes, fleet.models, fleet.pools, fleet.states].map(matches);
-    const isWanted = (gpu, node) => nodes[node] || models[node] || pools[fleet.pool[gpu]] || states[fleet.state[gpu]];
+    const [nodes, models, pools, states] = [fleet.nodes, fleet.models, fleet.pools, fleet.states].map(
+      matches,
+    );
+    const isWanted = (gpu, node) =>
+      nodes[node] || models[node] || pools[fleet.pool[gpu]] || states[fleet.state[gpu]];
     const counts = view.classes.map(() => 0);
-    let gpu = 0, crossed = 0;
+    let gpu = 0,
+      crossed = 0;
     fleet.gpus.forEach((cells, node) => {
       for (const end = gpu + cells; gpu < end; gpu++) {
         if (!isWanted(gpu, node)) continue;
@@ -57,13 +68,21 @@ function fleetSection({ history: { fleet, workload } }) {
     });
     map.paint((gpu, node) => {
       const style = view.classes[view.classOf(gpu)];
-      return { colour: style.colour, glyph: style.glyph, crossed: style.crossed || view.crossed?.(gpu), dimmed: !isWanted(gpu, node) };
+      return {
+        colour: style.colour,
+        glyph: style.glyph,
+        crossed: style.crossed || view.crossed?.(gpu),
+        dimmed: !isWanted(gpu, node),
+      };
     });
     const entry = (swatch, name, number) => h("li", {}, swatch, name, h("b", {}, count(number)));
     const cross = () => h("b", { class: "swatch bad" }, "✕");
-    const swatch = ({ colour, glyph }) => h("span", { class: "swatch", style: { background: `var(--${colour})` } }, glyph);
+    const swatch = ({ colour, glyph }) =>
+      h("span", { class: "swatch", style: { background: `var(--${colour})` } }, glyph);
     legend.replaceChildren(
-      ...view.classes.map((style, n) => entry(style.crossed ? cross() : swatch(style), style.name, counts[n])),
+      ...view.classes.map((style, n) =>
+        entry(style.crossed ? cross() : swatch(style), style.name, counts[n]),
+      ),
       ...(crossed ? [entry(cross(), "faulted at some time", crossed)] : []),
     );
     found.textContent = wanted ? `${count(sum(counts))} of ${plural(gpu, "GPU")}` : "";
@@ -72,7 +91,15 @@ function fleetSection({ history: { fleet, workload } }) {
 
   paint();
   return card(
-    h("div", { class: "controls" }, h("label", {}, "Colour by ", choice), h("label", {}, "Find a node, model, pool or state ", search), found),
-    hint, legend, map,
+    h(
+      "div",
+      { class: "controls" },
+      h("label", {}, "Colour by ", choice),
+      h("label", {}, "Find a node, model, pool or state ", search),
+      found,
+    ),
+    hint,
+    legend,
+    map,
   );
 }

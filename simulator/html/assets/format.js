@@ -7,7 +7,12 @@ const amount = (value) => (Number.isInteger(value) ? count(value) : significant(
 const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 const percent = (share) => (share > 0 && share < 0.005 ? "<1%" : `${Math.round(100 * share)}%`);
 
-const TIME_UNITS = [[86400, "d"], [3600, "h"], [60, "m"], [1, "s"]];
+const TIME_UNITS = [
+  [86400, "d"],
+  [3600, "h"],
+  [60, "m"],
+  [1, "s"],
+];
 
 // A point in the run, in all the units that it needs: "2d 3h 10s".
 function moment(seconds) {

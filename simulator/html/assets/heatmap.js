@@ -1,12 +1,13 @@
 // A cell for each GPU, on a canvas. Nodes follow each other like words on a page.
 
-const HEATMAP = { height: 640, largestCell: 20, labelledCell: 14, labelWidth: 70, labelHeight: 15 };
+const HEATMAP = { height: 640, largestCell: 26, labelledCell: 14, labelWidth: 70, labelHeight: 15 };
 
 // With the largest cells that keep it within the height. Nodes have names over them where there is room.
 function layOut(gpus, width) {
   const widest = Math.max(1, largest(gpus));
   for (let size = clamp(Math.floor(width / widest), 1, HEATMAP.largestCell); ; size--) {
-    const label = size >= HEATMAP.labelledCell ? HEATMAP.labelHeight : 0, gap = Math.ceil(size / 2);
+    const label = size >= HEATMAP.labelledCell ? HEATMAP.labelHeight : 0,
+      gap = Math.ceil(size / 2);
     const rowHeight = size + label + (size > 3 ? Math.ceil(size / 4) : 0);
     // Each node's place, as if all rows were one long line.
     const starts = [];
@@ -24,11 +25,15 @@ function layOut(gpus, width) {
 
 // `describe(node, slot, gpu)` gives a cell's text. `paint` takes gpu => { colour, glyph, ink, crossed, dimmed }.
 function heatMap({ nodes, gpus }, describe) {
-  const canvas = h("canvas"), ring = h("div", { class: "ring", hidden: "" });
+  const canvas = h("canvas"),
+    ring = h("div", { class: "ring", hidden: "" });
   const tip = h("div", { class: "tip", role: "status" });
   const element = h("div", { class: "heatmap", tabindex: 0, role: "application" }, canvas, ring, tip);
   element.ariaLabel = "Heat map of the GPUs. Arrow keys move from one to the next.";
-  let total = 0, layout = null, styleOf = null, chosen = null;
+  let total = 0,
+    layout = null,
+    styleOf = null,
+    chosen = null;
   const firsts = gpus.map((cells) => (total += cells) - cells);
 
   const corner = (node, slot) => [
@@ -44,12 +49,16 @@ function heatMap({ nodes, gpus }, describe) {
 
   function draw() {
     if (!layout || !styleOf) return;
-    const { size, width, height } = layout, inner = size > 3 ? size - 1 : size;
-    const theme = getComputedStyle(element), colours = {};
+    const { size, width, height } = layout,
+      inner = size > 3 ? size - 1 : size;
+    const theme = getComputedStyle(element),
+      colours = {};
     const colour = (name) => (colours[name] ??= theme.getPropertyValue(`--${name}`));
     Object.assign(canvas, { width: width * devicePixelRatio, height: height * devicePixelRatio });
     Object.assign(canvas.style, { width: `${width}px`, height: `${height}px` });
-    const pen = canvas.getContext("2d"), crosses = new Path2D(), arm = Math.max(2, size / 4);
+    const pen = canvas.getContext("2d"),
+      crosses = new Path2D(),
+      arm = Math.max(2, size / 4);
     pen.scale(devicePixelRatio, devicePixelRatio);
     pen.font = `11px ${theme.fontFamily}`;
     // Setting a colour costs more than filling a cell.
@@ -79,7 +88,10 @@ function heatMap({ nodes, gpus }, describe) {
       }
     });
     pen.globalAlpha = 1;
-    for (const [name, lineWidth] of [["card", size > 3 ? 4.5 : 2.5], ["red", size > 3 ? 2 : 1.25]]) {
+    for (const [name, lineWidth] of [
+      ["card", size > 3 ? 4.5 : 2.5],
+      ["red", size > 3 ? 2 : 1.25],
+    ]) {
       Object.assign(pen, { strokeStyle: colour(name), lineWidth, lineCap: "round" }).stroke(crosses);
     }
   }
@@ -89,7 +101,10 @@ function heatMap({ nodes, gpus }, describe) {
     ring.hidden = gpu === null;
     tip.textContent = "";
     if (gpu === null) return;
-    const node = lastUpTo(firsts, gpu), slot = gpu - firsts[node], [x, y] = corner(node, slot), { size } = layout;
+    const node = lastUpTo(firsts, gpu),
+      slot = gpu - firsts[node],
+      [x, y] = corner(node, slot),
+      { size } = layout;
     Object.assign(ring.style, { left: `${x}px`, top: `${y}px`, width: `${size}px`, height: `${size}px` });
     tip.textContent = describe(node, slot, gpu);
     tip.style.left = `${clamp(x - 20, 0, layout.width - tip.offsetWidth)}px`;
@@ -98,11 +113,17 @@ function heatMap({ nodes, gpus }, describe) {
 
   function onKey(event) {
     if (!layout || event.ctrlKey || event.metaKey || event.altKey) return;
-    const gpu = chosen ?? 0, node = lastUpTo(firsts, gpu), [x, y] = corner(node, gpu - firsts[node]);
+    const gpu = chosen ?? 0,
+      node = lastUpTo(firsts, gpu),
+      [x, y] = corner(node, gpu - firsts[node]);
     const vertically = (to) => (to < 0 || to >= layout.height ? gpu : gpuNear(x, to));
     const to = {
-      ArrowLeft: gpu - 1, ArrowRight: gpu + 1, Home: 0, End: total - 1,
-      ArrowUp: vertically(y - layout.rowHeight), ArrowDown: vertically(y + layout.rowHeight),
+      ArrowLeft: gpu - 1,
+      ArrowRight: gpu + 1,
+      Home: 0,
+      End: total - 1,
+      ArrowUp: vertically(y - layout.rowHeight),
+      ArrowDown: vertically(y + layout.rowHeight),
     }[event.key];
     if (event.key === "Escape") choose(null);
     if (to === undefined) return;
@@ -111,15 +132,20 @@ function heatMap({ nodes, gpus }, describe) {
     ring.scrollIntoView({ block: "nearest" });
   }
 
-  const onPointer = (event) => layout && choose(gpuNear(event.offsetX, clamp(event.offsetY, 0, layout.height - 1)));
-  fill(element, {
-    onpointermove: onPointer,
-    onpointerdown: onPointer,
-    onpointerleave: (event) => event.pointerType === "mouse" && choose(null),
-    onfocus: () => layout && choose(chosen ?? 0),
-    onblur: () => choose(null),
-    onkeydown: onKey,
-  }, []);
+  const onPointer = (event) =>
+    layout && choose(gpuNear(event.offsetX, clamp(event.offsetY, 0, layout.height - 1)));
+  fill(
+    element,
+    {
+      onpointermove: onPointer,
+      onpointerdown: onPointer,
+      onpointerleave: (event) => event.pointerType === "mouse" && choose(null),
+      onfocus: () => layout && choose(chosen ?? 0),
+      onblur: () => choose(null),
+      onkeydown: onKey,
+    },
+    [],
+  );
   onWidth(element, (width) => {
     layout = layOut(gpus, width);
     choose(null);

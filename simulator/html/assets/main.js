@@ -2,13 +2,15 @@
 
 function showReport(report) {
   const add = (selector, ...parts) => fill(document.querySelector(selector), {}, parts);
-  const period = new Period(report), pools = poolsSection(report, period);
+  const period = new Period(report),
+    pools = poolsSection(report, period);
   const showPool = (name) => {
     pools.choose(name);
     document.querySelector("#pools").scrollIntoView();
     document.querySelector("#pools .plot").focus({ preventScroll: true });
   };
-  const { description } = report.history, length = duration(report.virtualSeconds);
+  const { description } = report.history,
+    length = duration(report.virtualSeconds);
   add("header", description && h("p", { class: "note" }, description));
   add(".bar", period.control());
   add("#verdict", verdictSection(report, showPool));

@@ -14,24 +14,30 @@ function poolsSection({ pools, history, faults }, period) {
   });
   const nameButton = (row) => h("button", { class: "link", onclick: () => choose(row.name) }, row.name);
   const cols = [
-    { title: "Pool", prose: true, value: (row) => row.name, show: nameButton },
-    { title: "Namespace", value: (row) => row.namespace || "(cluster)" },
-    { title: "Unit", value: (row) => row.unit },
-    { title: "Total", number: true, value: (row) => row.total },
-    { title: "Peak", number: true, value: (row) => row.peakUsed },
-    { title: "Utilisation", number: true, value: (row) => row.utilisation, show: (row) => meter(percent(row.utilisation), row.utilisation) },
-    { title: "Pods", number: true, value: (row) => row.queueWait.pods },
-    { title: "Still waiting", number: true, value: (row) => row.queueWait.waiting },
+    { title: "Pool", wrap: "prose", value: (row) => row.name, show: nameButton },
     wait("Wait p50", "p50"),
     wait("Wait p95", "p95"),
     wait("Longest", "max"),
+    { title: "Still waiting", number: true, value: (row) => row.queueWait.waiting },
+    { title: "Pods", number: true, value: (row) => row.queueWait.pods },
+    {
+      title: "Utilisation",
+      number: true,
+      value: (row) => row.utilisation,
+      show: (row) => meter(percent(row.utilisation), row.utilisation),
+    },
+    { title: "Peak", number: true, value: (row) => row.peakUsed },
+    { title: "Total", number: true, value: (row) => row.total },
+    { title: "Unit", value: (row) => row.unit },
+    { title: "Namespace", value: (row) => row.namespace || "(cluster)" },
   ];
   const text = (row) => `${row.name} ${row.namespace} ${row.unit}`;
   const table = pagedTable({ noun: "pools", cols, rows, sortBy: "Wait p95", descending: true, text });
   const [use, queue] = [0, 1].map(() => chart({ title: "", unit: "", lines: [], period, faults }));
 
   function choose(name) {
-    const row = rows.find((each) => each.name === name), curves = history.pools[name];
+    const row = rows.find((each) => each.name === name),
+      curves = history.pools[name];
     table.mark(row);
     use.show({
       title: `${name}: use against total`,
@@ -44,7 +50,7 @@ function poolsSection({ pools, history, faults }, period) {
     queue.show({
       title: `${name}: queue`,
       unit: "Pods",
-      lines: [{ name: "waiting", curve: curves.queue, colour: "purple", area: true }],
+      lines: [{ name: "waiting a second or more", curve: curves.queue, colour: "purple", area: true }],
     });
   }
 

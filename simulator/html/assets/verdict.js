@@ -7,8 +7,9 @@ const QUEUED_SECONDS = 1;
 function verdictSection(report, showPool) {
   return [
     banner(report),
-    report.violations.length > 0 && card(h("h3", { class: "bad" }, "Violations"), shortList(report.violations, 5)),
-    report.expectations.length > 0 && expectations(report.expectations),
+    report.violations.length > 0 &&
+      card(h("h3", { class: "bad" }, "Violations"), shortList(report.violations, 5)),
+    report.expectations.some(({ met }) => !met) && card(expectationTable(report.expectations)),
     columns(jobsAnswer(report, showPool), faultsAnswer(report)),
     causes(report),
     tiles(report),
@@ -18,51 +19,77 @@ function verdictSection(report, showPool) {
 function banner({ ok, violations, expectations }) {
   const missed = expectations.filter(({ met }) => !met).length;
   // The last line of a list that was cut short counts the rest.
-  const found = violations.length > 1000 ? "More than 1,000 violations" : plural(violations.length, "violation");
+  const found =
+    violations.length > 1000 ? "More than 1,000 violations" : plural(violations.length, "violation");
   const parts = [violations.length ? found : "No violations"];
   if (expectations.length) {
     const all = plural(expectations.length, "expectation");
     parts.push(missed ? `${count(missed)} of ${all} missed` : `${count(expectations.length)} of ${all} met`);
   }
   return h(
-    "div", { class: `banner ${ok ? "good" : "bad"}` },
-    h("strong", {}, ok ? "✓ OK" : "✕ FAILED"), " ", h("span", {}, `${parts.join("; ")}.`),
+    "div",
+    { class: `banner ${ok ? "good" : "bad"}` },
+    h("strong", {}, ok ? "✓ OK" : "✕ FAILED"),
+    " ",
+    h("span", {}, `${parts.join("; ")}.`),
+    expectations.length > 0 &&
+      !missed &&
+      h("details", {}, h("summary", {}, "Limits and measurements"), expectationTable(expectations)),
   );
 }
 
-function expectations(all) {
-  const figure = (value, unit) => (value === null ? "never" : unit === "seconds" ? moment(value) : count(value));
+function expectationTable(all) {
+  const figure = (value, unit) =>
+    value === null ? "never" : unit === "seconds" ? moment(value) : count(value);
   const cols = [
-    { title: "Expectation", prose: true, value: (row) => row.name },
+    { title: "Expectation", wrap: "prose", value: (row) => row.name },
     { title: "Limit", number: true, value: (row) => row.limit, show: (row) => figure(row.limit, row.unit) },
-    { title: "Measured", number: true, value: (row) => row.measured ?? Infinity, show: (row) => figure(row.measured, row.unit) },
+    {
+      title: "Measured",
+      number: true,
+      value: (row) => row.measured ?? Infinity,
+      show: (row) => figure(row.measured, row.unit),
+    },
     {
       title: "Result",
       show: ({ met }) => h("b", { class: met ? "good" : "bad" }, met ? "✓ met" : "✕ missed"),
       value: ({ met }) => (met ? "1" : "0"),
     },
   ];
-  const table = pagedTable({ noun: "expectations", cols, rows: all, sortBy: "Result", text: (row) => row.name });
-  return all.every(({ met }) => met)
-    ? card(h("details", {}, h("summary", {}, "Expectations and what was measured"), table))
-    : card(table);
+  return pagedTable({ noun: "expectations", cols, rows: all, sortBy: "Result", text: (row) => row.name });
 }
 
 const answer = (question, tone, text, ...rest) =>
   card(h("h2", { class: "question" }, question), h("p", { class: `answer ${tone}` }, text), rest);
 
 function jobsAnswer({ pods, queueWait: wait, pools }, showPool) {
-  const question = "Will my pools serve my jobs?", submitted = wait.pods + pods.denied;
-  if (!submitted) return answer(question, "", "No Pods were submitted", note("Add workloads to the scenario."));
-  const unserved = [[wait.waiting, "never started"], [pods.failed, "failed"], [pods.denied, "denied"]]
+  const question = "Will my pools serve my jobs?",
+    submitted = wait.pods + pods.denied;
+  if (!submitted)
+    return answer(question, "", "No Pods were submitted", note("Add workloads to the scenario."));
+  const deleted = Math.max(0, pods.created - pods.running - pods.pending - pods.succeeded - pods.failed);
+  const unserved = [
+    [wait.waiting, "never started"],
+    [pods.failed, "failed"],
+    [deleted, "deleted"],
+    [pods.denied, "denied"],
+  ]
     .filter(([number]) => number)
     .map(([number, fate]) => `${count(number)} ${fate}`);
   const queued = Object.entries(pools).filter(([, pool]) => pool.queueWait.max >= QUEUED_SECONDS);
   queued.sort(([, a], [, b]) => b.queueWait.p95 - a.queueWait.p95 || b.queueWait.max - a.queueWait.max);
   const longest = queued[0]?.[1].queueWait.p95;
   const cols = [
-    { title: "Longest waits", prose: true, show: ([name]) => h("button", { class: "link", onclick: () => showPool(name) }, name) },
-    { title: "Wait p95", number: true, show: ([, { queueWait }]) => meter(duration(queueWait.p95), queueWait.p95 / longest) },
+    {
+      title: "Longest waits",
+      wrap: "prose",
+      show: ([name]) => h("button", { class: "link", onclick: () => showPool(name) }, name),
+    },
+    {
+      title: "Wait p95",
+      number: true,
+      show: ([, { queueWait }]) => meter(duration(queueWait.p95), queueWait.p95 / longest),
+    },
     { title: "Utilisation", number: true, show: ([, pool]) => percent(pool.utilisation) },
     { title: "Still waiting", number: true, value: ([, pool]) => pool.queueWait.waiting },
   ];
@@ -73,14 +100,16 @@ function jobsAnswer({ pods, queueWait: wait, pools }, showPool) {
     unserved.length ? `Not all: ${unserved.join(", ")}` : served,
     note(
       `${plural(submitted, "Pod")} submitted.`,
-      wait.pods > 0 && ` Wait: median ${duration(wait.p50)}, p95 ${duration(wait.p95)}, longest ${duration(wait.max)}.`,
+      wait.pods > 0 &&
+        ` Wait: median ${duration(wait.p50)}, p95 ${duration(wait.p95)}, longest ${duration(wait.max)}.`,
     ),
     queued.length > 0 && plainTable("Pools that wait longest", cols, queued.slice(0, SHOWN_IN_ANSWER)),
-    queued.length > SHOWN_IN_ANSWER && note(`Pods waited a second or more in ${plural(queued.length, "pool")}.`),
+    queued.length > SHOWN_IN_ANSWER &&
+      note(`Pods waited a second or more in ${plural(queued.length, "pool")}.`),
   );
 }
 
-function faultsAnswer({ faults, pods }) {
+function faultsAnswer({ faults, pods, violations }) {
   const question = "What happens when things break?";
   if (!faults.length) return answer(question, "", "Nothing was broken", note("Add faults to the scenario."));
   const kinds = faultKinds(faults).sort((a, b) => (b.slowest > a.slowest) - (b.slowest < a.slowest));
@@ -94,9 +123,13 @@ function faultsAnswer({ faults, pods }) {
   ];
   return answer(
     question,
-    stuck ? "bad" : "good",
-    stuck ? `No recovery from ${plural(stuck, "fault")}` : `It recovers within ${duration(kinds[0].slowest)}`,
-    note(`${plural(faults.length, "fault")} of ${plural(kinds.length, "kind")}. ${plural(pods.failed, "Pod")} failed.`),
+    stuck || violations.length ? "bad" : "good",
+    stuck
+      ? `No recovery from ${plural(stuck, "fault")}`
+      : `It recovers within ${duration(kinds[0].slowest)}${violations.length ? ", with violations" : ""}`,
+    note(
+      `${plural(faults.length, "fault")} of ${plural(kinds.length, "kind")}. ${plural(pods.failed, "Pod")} failed.`,
+    ),
     plainTable("Faults that take longest to recover from", cols, kinds.slice(0, SHOWN_IN_ANSWER)),
   );
 }
@@ -104,6 +137,7 @@ function faultsAnswer({ faults, pods }) {
 function causes(report) {
   const lists = [
     ["Why Pods are pending", report.pendingPods],
+    ["Why Pods failed", report.failedPods],
     ["Why Pods were denied", report.deniedPods],
     ["Why GPUs are held back", report.heldBack],
     ["Why assignments were denied", report.deniedAssignments],
@@ -121,10 +155,23 @@ function tiles(report) {
   const tile = (title, figure, rest) =>
     card(h("dt", {}, title), h("dd", { class: "figure" }, figure), h("dd", { class: "note" }, rest));
   return h(
-    "dl", { class: "tiles" },
-    tile("GPUs", count(devices), `${plural(report.nodes, "node")}, ${plural(Object.keys(report.pools).length, "pool")}`),
-    tile("Converged after", report.convergedSeconds ? duration(report.convergedSeconds) : "–", `${count(report.assignedDevices)} assigned at the end`),
-    tile("Most GPUs in use", count(report.peakGpusInUse), `${percent(report.peakGpusInUse / (devices || 1))} of the fleet`),
+    "dl",
+    { class: "tiles" },
+    tile(
+      "GPUs",
+      count(devices),
+      `${plural(report.nodes, "node")}, ${plural(Object.keys(report.pools).length, "pool")}`,
+    ),
+    tile(
+      "Converged after",
+      report.convergedSeconds ? duration(report.convergedSeconds) : "–",
+      `${count(report.assignedDevices)} assigned at the end`,
+    ),
+    tile(
+      "Most GPUs in use",
+      count(report.peakGpusInUse),
+      `${percent(report.peakGpusInUse / (devices || 1))} of the fleet`,
+    ),
     tile("Pods succeeded", count(pods.succeeded), `${count(pods.running)} still running`),
     tile("API writes", count(report.controlPlaneWrites), "by controller and agents"),
   );
