@@ -1,9 +1,10 @@
-"""`make bench`: the simulator's speed, memory and writes against their targets. Exits 1 on a miss."""
+"""The simulator's speed, memory and writes against their targets. Exits 1 on a miss."""
 
 import os
 import subprocess
 import sys
 import time
+from statistics import mean
 from typing import NamedTuple
 
 import msgspec
@@ -37,13 +38,17 @@ def simulate(scenario: str) -> Run:
     return Run(msgspec.json.decode(output, type=Report), seconds, peak)
 
 
-def figures() -> list[Figure]:
+def real_write_cost() -> write_cost.WriteCost:
     print("measuring a real API server", file=sys.stderr)
-    cost = write_cost.measure()
-    # A short run feels a busy moment of the machine most, so it is made thrice, around the long one.
-    demo, first, second, full, third = map(
-        simulate, ("demo", "scale-10k", "scale-10k", "scale-100k", "scale-10k")
-    )
+    return write_cost.measure()
+
+
+def figures() -> list[Figure]:
+    # The machine's speed drifts, so the short measurements are made around the long one.
+    before = real_write_cost()
+    demo, first, second, full = map(simulate, ("demo", "scale-10k", "scale-10k", "scale-100k"))
+    after, third = real_write_cost(), simulate("scale-10k")
+    cost = write_cost.WriteCost(*map(mean, zip(before, after, strict=True)))
     tenth = sorted((first, second, third), key=lambda run: run.seconds)[1]
     writes = full.report.writes
     return [
@@ -53,14 +58,14 @@ def figures() -> list[Figure]:
         Figure("scale-10k: seconds", tenth.seconds),
         Figure("scale-10k: peak GiB", tenth.peak_bytes / GIB),
         Figure("scale-100k: seconds", full.seconds),
-        Figure("scale-100k: peak GiB", full.peak_bytes / GIB, at_most=4),
+        Figure("scale-100k: peak GiB", full.peak_bytes / GIB, at_most=3),
         Figure("scale-100k: violations", len(full.report.violations), at_most=0),
         Figure("scale-100k: GPUs assigned", full.report.assigned_devices, at_least=100_000),
         Figure("scale-100k: Pods running", full.report.pods.running, at_least=20_000),
         Figure(
             "Times faster than the real server's CPU time",
             FULL_SIZE_WRITES * cost.cpu_seconds / full.seconds,
-            at_least=10,
+            at_least=25,
         ),
         Figure(
             "Times faster than its wall time on all cores",

@@ -3,7 +3,6 @@
 import random
 import time
 from collections.abc import Callable
-from datetime import UTC, datetime
 from functools import lru_cache
 
 
@@ -30,4 +29,4 @@ class Clock:
 
 @lru_cache(maxsize=1)
 def format_second(second: int) -> str:
-    return datetime.fromtimestamp(second, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(second))

@@ -1,6 +1,7 @@
 """What installing gpuplane creates in a cluster, real or in memory."""
 
 from collections.abc import Iterable
+from functools import cache
 from typing import Any
 
 from gpuplane.admission.manifests import admission_manifests
@@ -16,4 +17,10 @@ async def create_all(client: Client, manifests: Iterable[dict[str, Any]]) -> Non
 
 async def install(client: Client) -> None:
     await client.create(NAMESPACE, NAMESPACE.manifest(names.SYSTEM_NAMESPACE))
-    await create_all(client, [*crds.definitions(), *admission_manifests()])
+    await create_all(client, _manifests())
+
+
+@cache
+def _manifests() -> list[dict[str, Any]]:
+    """Making them costs a search over seeds as much as a small run does."""
+    return [*crds.definitions(), *admission_manifests()]

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator
+from functools import lru_cache
 
 from fakes.apiserver.filters import Filter
 from fakes.apiserver.storage import Storage
@@ -14,8 +15,12 @@ from gpuplane.kube.transport import RawEvent, Request
 MAX_OPEN_LISTS = 256
 
 
+# A client watches what it has just listed, and then again and again.
+_parsed = lru_cache(maxsize=1024)(Filter)
+
+
 def _filter(table: Table, request: Request) -> Filter:
-    return Filter(
+    return _parsed(
         namespace=request.namespace,
         labels=request.query.get("labelSelector", ""),
         fields=request.query.get("fieldSelector", ""),
@@ -66,8 +71,8 @@ class Reads:
             # The real server also sends one each minute. No client may count on that, and it would
             # wake every idle agent.
             if request.query.get("allowWatchBookmarks") == "true":
-                bookmark = {"metadata": {"resourceVersion": str(self._storage.version)}}
-                watcher.events.append(("BOOKMARK", encode(bookmark)))
+                bookmark = b'{"metadata":{"resourceVersion":"%d"}}' % self._storage.version
+                watcher.events.append(("BOOKMARK", bookmark))
                 traffic.deliveries -= 1
             watcher.wake()
 

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
+
+import msgspec
 
 from fakes.apiserver.compiled import compile_schema
 from fakes.apiserver.schema import Schema
@@ -65,7 +67,12 @@ def built_in() -> list[Resource]:
 
 
 def from_definition(crd: Json) -> Resource:
-    spec = crd["spec"]
+    return _defined_by(msgspec.json.encode(crd["spec"]))
+
+
+@lru_cache(maxsize=16)
+def _defined_by(raw: bytes) -> Resource:
+    spec = msgspec.json.decode(raw)
     [version] = spec["versions"]
     source = version["schema"]["openAPIV3Schema"]
     schema, status = Schema(source), source["properties"].get("status")

@@ -47,7 +47,8 @@ class Storage:
         if owners and (old is None or owners != old["metadata"].get("ownerReferences")):
             for owner in owners:
                 self._dependents.setdefault(owner["uid"], {})[table, key] = None
-            self._collect(table, obj)
+            if owners[0]["uid"] not in self._live_uids:
+                self._collect(table, obj)
         return raw
 
     def put_status(self, table: Table, old: Record, parts: Parts, status: Any) -> bytes:

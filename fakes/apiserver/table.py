@@ -108,7 +108,7 @@ class Table:
             watcher.events += [("ADDED", record.raw) for record in self.select(watcher.filter)]
         elif after < self._forgotten_up_to:
             raise api_error(410, "Expired", f"too old resource version: {after} ({self._forgotten_up_to})")
-        else:
+        elif self._history and self._history[-1].version > after:
             missed = list(takewhile(lambda change: change.version > after, reversed(self._history)))
             for change in reversed(missed):
                 watcher.notice(change)

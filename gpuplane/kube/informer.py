@@ -157,7 +157,11 @@ class Informer(Generic[T]):
                 if must_list:
                     await self._list()
                     must_list = False
-                await self._watch(int(clock.jitter(WATCH_SECONDS)))
+                seconds = int(clock.jitter(WATCH_SECONDS))
+                await self._watch(seconds)
+                if loop.time() - started > seconds - 1:
+                    failures = 1
+                    continue  # It ran its time, which is jittered already.
             except Gone:
                 must_list = True
             except ApiError as error:
@@ -199,8 +203,10 @@ class Informer(Generic[T]):
                         self._version = version = int(seen.resource_version)
                         if event == "DELETED":
                             self._forget(seen.key, version)
+                        if not stores:
+                            continue
                         held = self._objects.get(seen.key)
-                        if not stores or (held and int(held.metadata.resource_version) >= version):
+                        if held and int(held.metadata.resource_version) >= version:
                             continue
                     if obj := self._decode(raw):
                         self._version = self._take(obj)

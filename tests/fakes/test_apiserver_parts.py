@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from fakes.apiserver.cel import Expression
 from fakes.apiserver.filters import parse_labels
+from fakes.apiserver.record import encode
 from fakes.apiserver.schema import Schema
 from gpuplane.admission.manifests import admission_manifests
 from gpuplane.api.selectors import Requirement
@@ -69,7 +70,9 @@ def test_narrowing_the_variables_never_changes_a_shipped_rules_answer(new, old):
         "oldObject": old,
         "request": {"operation": "UPDATE", "userInfo": {"username": "u"}},
     }
-    assert [e.evaluate(variables) for e in SHIPPED] == [cel.evaluate(e.source, variables) for e in SHIPPED]
+    unparsed = variables | {"object": encode(new), "oldObject": encode(old)}
+    answers = [cel.evaluate(e.source, variables) for e in SHIPPED]
+    assert [e.evaluate(variables) for e in SHIPPED] == [e.evaluate(unparsed) for e in SHIPPED] == answers
 
 
 def test_a_schema_keyword_that_would_not_be_enforced_is_refused():

@@ -2,8 +2,10 @@ import asyncio
 import inspect
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from gpuplane.tasks import forever
+from gpuplane.tasks import forever, run_together
 from simulator.loop import Deadlock, run_virtually
 
 
@@ -15,6 +17,18 @@ async def test_timers_fire_by_time_and_then_in_the_order_set():
     loop.call_at(-1, fired.append, "overdue")
     await asyncio.sleep(7200)
     assert fired == ["overdue", ("first", 5), ("second", 5), ("late", 3600)]
+
+
+@given(st.lists(st.lists(st.integers(0, 80).map(lambda n: n / 4), max_size=4), max_size=6))
+def test_near_and_distant_timers_all_fire_on_time(sleepers):
+    async def sleep_through(pauses):
+        loop, due = asyncio.get_running_loop(), 0
+        for pause in pauses:
+            await asyncio.sleep(pause)
+            due += pause
+            assert loop.time() == due
+
+    run_virtually(run_together(*map(sleep_through, sleepers)))
 
 
 async def test_a_blocking_call_gives_its_result_or_its_error():
