@@ -106,8 +106,12 @@ class NvmlHardware:
         gpus, handles, silence = {}, {}, None
         for index in range(count):
             uuid, handle, found = self._examine(index)
+            places = self._find_places(uuid) if isinstance(found, Gpu) and found.mig_enabled else {}
             if turn != self._surveys:
                 return survey  # It hung and was given up on, and must not disturb its successors.
+            self._cards.found_places.pop(uuid, None)
+            if places:
+                self._cards.found_places[uuid] = places
             if isinstance(found, Gpu):
                 gpus[uuid], handles[uuid] = found, (handle, found.hardware.pci.address)
             elif card := self._cards.known.get(uuid) or cards.get(uuid):
@@ -146,6 +150,7 @@ class NvmlHardware:
                 "ProfileNotSupported", f"the GPU has no MIG profile {mig_profile}; use another pool"
             )
         places = self._cards.places
+        self._cards.found_places.pop(uuid, None)
         if any(place.profile != mig_profile for place in places.get(uuid, {}).values()):
             del places[uuid]
         with self._working_on(uuid, f"creating {mig_profile} instances failed") as gpu:
@@ -159,6 +164,7 @@ class NvmlHardware:
 
     def restore(self, uuid: str, *, mig_enabled: bool) -> None:
         self._cards.places.pop(uuid, None)
+        self._cards.found_places.pop(uuid, None)
         if self._cards.known[uuid].mig.capable:
             with self._working_on(uuid, "removing MIG instances failed") as gpu:
                 gpu.clear(mig_enabled=mig_enabled)
@@ -167,6 +173,13 @@ class NvmlHardware:
         with _Alone(self._busy, _DRIVER):
             if code := self._shut_down():
                 raise explain(code, "closing NVML failed")
+
+    def _find_places(self, uuid: str) -> dict[int | None, MigPlace]:
+        """A GPU may wait long to be laid out, and an XID meanwhile should fail only the instance it names."""
+        if uuid not in self._cards.places:
+            with suppress(Obstacle), self._working_on(uuid, "listing MIG instances failed") as gpu:
+                return gpu.places()
+        return {}
 
     @contextmanager
     def _working_on(self, uuid: str, doing: str) -> Iterator[MigGpu]:

@@ -16,6 +16,8 @@ class Cards:
         self.known: dict[str, Hardware] = {}
         # Each GPU's instances as they were last made, by their ids. Events name them so.
         self.places: dict[str, dict[int | None, MigPlace]] = {}
+        # Likewise of a GPU that has not been laid out since NVML was opened: as the last survey found them.
+        self.found_places: dict[str, dict[int | None, MigPlace]] = {}
         self._nvml = nvml
         self._host = host
         self._migs: dict[tuple[str, str, bool], MigSupport] = {}

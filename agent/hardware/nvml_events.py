@@ -138,9 +138,12 @@ class EventListener:
     def _decode(self, data: Any) -> HardwareEvent:
         uuid = self._uuids.get(_address(data.device)) or self._nvml.nvmlDeviceGetUUID(data.device)
         if data.eventType == pynvml.nvmlEventTypeXidCriticalError:
-            # An instance that the agent did not make stands for the whole GPU.
-            instance = self._cards().places.get(uuid, {}).get(data.gpuInstanceId)
-            return HardwareEvent(uuid, EventKind.XID, data.eventData, instance)
+            # An instance that the agent does not know stands for the whole GPU.
+            cards = self._cards()
+            places = cards.places.get(uuid) or cards.found_places.get(uuid, {})
+            return HardwareEvent(uuid, EventKind.XID, data.eventData, places.get(data.gpuInstanceId))
+        if data.eventType == pynvml.nvmlEventMigConfigChange:
+            self._cards().found_places.pop(uuid, None)
         return HardwareEvent(uuid, _KINDS.get(data.eventType, EventKind.CHANGE))
 
     def _send(self, event: HardwareEvent) -> None:

@@ -10,6 +10,7 @@ import pynvml
 from agent.hardware.interface import Partition
 from agent.hardware.nvml_errors import explain, optional, unless
 from agent.obstacle import Obstacle
+from gpuplane.api.device import MigPlace
 
 # More than any GPU has placements for a profile, or instances of it.
 _ROOM = 32
@@ -107,6 +108,16 @@ class MigGpu:
                 f"only {len(partitions)} of {profile.capacity} {profile.name} instances work; reset the GPU",
             )
         return partitions
+
+    def places(self) -> dict[int | None, MigPlace]:
+        """The instances that are there, by their ids."""
+        nvml, places = self._nvml, dict[int | None, MigPlace]()
+        for profile in self._profiles:
+            call = nvml.nvmlDeviceGetGpuInstances
+            for instance in _listed(call, self._handle, profile.id, pynvml.c_nvmlGpuInstance_t):
+                info = nvml.nvmlGpuInstanceGetInfo(instance)
+                places[info.id] = MigPlace(profile.name, info.placement.start)
+        return places
 
     def mig_devices(self) -> dict[str, tuple[int, int]]:
         """Each one's UUID, and the ids of its GPU instance and compute instance. The indices have gaps."""

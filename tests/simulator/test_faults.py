@@ -71,6 +71,15 @@ def test_an_instances_xid_spares_the_other_instances(suffer):
     assert (report.assigned_devices, report.pools["mig"].total) == (4, 4)
 
 
+def test_an_instances_xid_spares_the_others_under_an_agent_that_has_yet_to_lay_the_gpu_out(suffer):
+    report = suffer(
+        "{kind: kubeletRestart, for: 40, pool: mig}, {kind: agentCrash, at: 1, pool: mig},"
+        "{kind: xid, at: 20, instance: true}",
+        "{pool: mig, pods: 4, start: 60}",
+    )
+    assert (report.pods.running, report.pods.pending) == (3, 1)
+
+
 def test_a_programs_xid_leaves_the_gpu_in_service(suffer):
     report = suffer("{kind: xid, at: 10, code: 31, pool: cards}", "{pool: cards, pods: 3}")
     assert (report.pods.failed, report.pods.running) == (1, 2)
