@@ -14,9 +14,11 @@ from simulator.checker.harm import Harm
 from simulator.checker.terms import Json, asked, devices_of
 from simulator.retries import is_passing
 from simulator.scenario.plan import Plan
-from simulator.world import World
+from simulator.world import NotSettling, World
 
 RETRY_SECONDS = 1.0
+# Past the end of the last fault.
+PATIENCE_SECONDS = 3600.0
 
 _DEVICE = GPU_DEVICE.view(Object)
 
@@ -30,10 +32,12 @@ class Administrator:
     def __init__(self, world: World, plan: Plan, harm: Harm) -> None:
         self.pools = {pool.ref.name: pool.ref for pool in plan.pools}
         # Pools that are deleted now, and will be back.
-        self.deleted: dict[str, asyncio.Event] = {}
+        self._deleted: dict[str, asyncio.Event] = {}
         self._world = world
         self._harm = harm
         self._storage = world.server.storage
+        ends = ((fault.until or fault.at) + (fault.lasts or 0) for fault in plan.document.scenario.faults)
+        self._deadline = asyncio.get_running_loop().time() + max(ends) + PATIENCE_SECONDS
         # By node, then by address: the assignments that have yet to be made.
         self._owed: dict[str, dict[str, PoolRef]] = {}
 
@@ -52,9 +56,6 @@ class Administrator:
             for resource in asked(device):
                 if (slot := _slot(device)) and (ref := self.pools.get(resource.partition("/")[2])):
                     self._owed.setdefault(node, {}).setdefault(slot[1], ref)
-
-    def owes(self, node: str) -> bool:
-        return bool(self._owed.get(node))
 
     async def assign(self, wanted: Mapping[Slot, PoolRef]) -> Counter[str]:
         """Returns what admission refused, by cause. A GPU that has no GPUDevice now is left to `catch_up`."""
@@ -75,11 +76,11 @@ class Administrator:
                 except NotFound:
                     if not (wait and self._is_there(node, address)):
                         break
-                    await asyncio.sleep(RETRY_SECONDS)
+                    await self._pause()
                     continue
                 except ApiError as error:
                     if is_passing(error) or "create the pool first" in error.message:
-                        await asyncio.sleep(RETRY_SECONDS)
+                        await self._pause()
                         continue
                     refused[error.message.rpartition("cannot be assigned: ")[2]] += 1
                 if owed.get(address) == ref:
@@ -96,13 +97,13 @@ class Administrator:
             except ApiError as error:
                 if not (is_passing(error) or isinstance(error, NotFound)):
                     raise
-            await asyncio.sleep(RETRY_SECONDS)
+            await self._pause()
 
     async def churn(self, name: str, seconds: float) -> None:
         """Delete the pool, and create it again as it was."""
-        while back := self.deleted.get(name):
+        while back := self._deleted.get(name):
             await back.wait()
-        back, ref = self.deleted.setdefault(name, asyncio.Event()), self.pools[name]
+        back, ref = self._deleted.setdefault(name, asyncio.Event()), self.pools[name]
         pool = decode(self._storage.tables[ref.kind.plural].records[ref.key].raw)
         self._harm.pools.add(name)
         await self._world.admin.delete(ref.kind, ref.name, ref.namespace)
@@ -120,8 +121,15 @@ class Administrator:
                 # A webhook whose cache is behind takes the pool for a duplicate of itself.
                 if not (is_passing(error) or error.code == 403):
                     raise
-            await asyncio.sleep(RETRY_SECONDS)
-        self.deleted.pop(name).set()
+            await self._pause()
+        self._deleted.pop(name).set()
+
+    async def _pause(self) -> None:
+        if asyncio.get_running_loop().time() > self._deadline:
+            raise NotSettling(
+                "an hour after the last fault, a change to a pool or a GPU still cannot be made"
+            )
+        await asyncio.sleep(RETRY_SECONDS)
 
     async def _annotate(self, slot: Slot, ref: PoolRef) -> None:
         annotations = {names.ASSIGNMENT: None, names.CLUSTER_ASSIGNMENT: None, ref.claim.annotation: ref.name}
@@ -135,8 +143,12 @@ class Administrator:
             self._note_leaving(decode(before.raw))
 
     def _note_leaving(self, device: Json) -> None:
-        self._harm.pools.update(resource.partition("/")[2] for resource in asked(device))
         if slot := _slot(device):
+            # A neighbour that it kept out of a pool may now get in.
+            neighbours = (decode(record.raw) for record in devices_of(self._storage, slot[0]))
+            held_back = (other for other in neighbours if "poolRef" not in other["status"])
+            resources = (resource for one in (device, *held_back) for resource in asked(one))
+            self._harm.pools.update(resource.partition("/")[2] for resource in resources)
             self._harm.nodes[slot[0]] = None
             self._harm.withdrawn[device["status"]["hardware"]["uuid"]] = asyncio.get_running_loop().time()
 

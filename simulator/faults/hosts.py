@@ -8,6 +8,7 @@ from fakes.nvml.library import FakeNvml
 from gpuplane.api.core import NODE, Taint
 from gpuplane.kube.errors import Conflict, NotFound
 from simulator.checker.harm import Harm
+from simulator.checker.terms import Snapshot, devices_of
 from simulator.world import SimNode, World
 
 # Kubernetes' node-monitor-grace-period.
@@ -65,6 +66,10 @@ class Host:
             if not (self._power_holds or self.lost):
                 self.node.machine.reboot()
                 self._mend()
+                storage = self._world.server.storage
+                # A GPU that was lost before its first report appears now, and a pool may take it by itself.
+                if len(devices_of(storage, self.name)) < len(self.node.machine.gpus):
+                    self._harm.pools.update(Snapshot(storage, ()).by_name)
 
     async def lose(self) -> None:
         self.lost = True

@@ -6,7 +6,6 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from agent.health.xids import APPLICATION_XIDS
-from fakes.nvml.models import MODELS
 from simulator.scenario.fault_format import MAX_FAULTS, FaultEntry, FaultKind
 from simulator.scenario.plan import Plan
 from simulator.scenario.source import nearest, quoted
@@ -129,8 +128,8 @@ def _target_problems(plan: Plan, _: str, entry: FaultEntry) -> Problems:
         yield "nodes", f"the fleet has only {len(nodes):,}"
     if entry.gpu is not None and entry.gpu >= (most := max(node.gpus for node in nodes)):
         yield "gpu", f"must be a slot from 0 to {most - 1}"
-    if entry.instance and not any(MODELS[node.model].profiles for node in nodes):
-        yield "instance", "none of these GPUs has MIG"
+    if entry.instance and entry.node and not nodes[0].machine().gpus[0].model.profiles:
+        yield "instance", f"the GPUs of {entry.node} have no MIG"
     if entry.instance and not any(pool.spec.resource.mig_profile for pool in plan.pools):
         yield "instance", "no pool has the unit MIG, so there is no instance to strike"
     sources = pools_matching(plan, entry.pool)

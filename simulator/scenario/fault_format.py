@@ -7,11 +7,10 @@ import msgspec
 from msgspec import Meta
 
 from gpuplane.api.model import Model
-from simulator.scenario.durations import parse_seconds
+from simulator.scenario.durations import Seconds
 
 MAX_FAULTS = 10_000
 
-Seconds = Annotated[float, Meta(extra={"parse": parse_seconds})]
 Count = Annotated[int, Meta(ge=0)]
 
 

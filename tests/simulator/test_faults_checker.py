@@ -5,6 +5,7 @@ import pytest
 from agent.health.ledger import FaultLedger
 from agent.offers import Offers
 from agent.reporter import Reporter
+from gpuplane.admission.webhook import Webhook
 from gpuplane.api.core import POD
 from gpuplane.api.node_state import Report
 from gpuplane.controllers.cache import Cache
@@ -14,7 +15,7 @@ from gpuplane.kube.errors import ApiError, Gone
 from gpuplane.kube.informer import Informer
 from gpuplane.kube.leader import LeaderElector
 from gpuplane.tasks import forever
-from simulator.faults import director
+from simulator.faults import administrator, director
 
 FLEET = """
 settings: {leaseSeconds: 60}
@@ -103,6 +104,17 @@ def test_a_recheck_that_clears_nothing_is_never_a_recovery(run, monkeypatch):
     report = run(FLEET + "faults: [{kind: xid, for: 10}]\nexpect: {recovery: 1d}")
     assert report.faults[0].recovery_seconds is None
     assert [(result.measured, result.met) for result in report.expectations] == [(None, False)]
+
+
+def test_a_webhook_that_never_comes_back_ends_the_run(violations, monkeypatch):
+    def first_only(self):
+        monkeypatch.setattr(Webhook, "wait_ready", lambda _: forever())
+        return ready(self)
+
+    ready = Webhook.wait_ready
+    monkeypatch.setattr(Webhook, "wait_ready", first_only)
+    monkeypatch.setattr(administrator, "PATIENCE_SECONDS", 60)
+    assert "still cannot be made" in violations("{kind: webhookOutage, for: 5}, {kind: poolChurn, at: 1}")
 
 
 def test_a_cache_that_does_not_list_again_after_compaction_is_caught(violations, monkeypatch):
