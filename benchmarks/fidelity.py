@@ -63,14 +63,14 @@ def simulated_writes(report: Report) -> Counter[str]:
 
 
 def audited_writes(events: Iterable[dict[str, Any]]) -> tuple[Counter[str], Counter[str]]:
-    """All that the server was asked to write, and how many of those it refused."""
+    """All that the server was asked to write, and how many of those failed."""
     writes: Counter[str] = Counter()
-    refused: Counter[str] = Counter()
+    failed: Counter[str] = Counter()
     for event in events:
         if writer := _writer(event):
             writes[writer] += 1
-            refused[writer] += event["responseStatus"]["code"] >= 400
-    return writes, refused
+            failed[writer] += event["responseStatus"]["code"] >= 400
+    return writes, failed
 
 
 def _writer(event: dict[str, Any]) -> str | None:
@@ -115,10 +115,12 @@ def compare(plan: Plan) -> bool:
         outcomes.add_row(
             Text(row), str(value), str(there.get(row)), "" if value == there.get(row) else "DIFFERS"
         )
-    expected, (counted, refused) = simulated_writes(simulated), audited_writes(events)
-    writes = Table("Writes, without Leases", "Simulator", "Real server", "It refused", box=box.SIMPLE_HEAD)
+    expected, (counted, failed) = simulated_writes(simulated), audited_writes(events)
+    writes = Table(
+        "Writes, without Leases", "Simulator", "Real server", "Of those, failed", box=box.SIMPLE_HEAD
+    )
     for row in sorted({*expected, *counted}, key=lambda row: (not row.startswith(OURS), row)):
-        writes.add_row(row, str(expected[row]), str(counted[row]), str(refused[row]))
+        writes.add_row(row, str(expected[row]), str(counted[row]), str(failed[row]))
     Console(width=110).print(
         outcomes, writes, *map(Text, (*simulated.violations, *real.violations)), sep="\n"
     )

@@ -9,6 +9,7 @@ from simulator.convert.replay import POOL, NodeShape
 from simulator.scenario.source import ScenarioError, quoted
 from simulator.scenario.table import Row, read_table
 from simulator.scenario.trace import Job
+from simulator.scenario.workloads import slug
 
 CREDIT = "Alibaba's cluster-trace-gpu-v2023 (Weng et al., USENIX ATC 2023)"
 
@@ -30,7 +31,7 @@ def _job(row: Row) -> Job | None:
     start, end = row.seconds("creation_time"), row.seconds("deletion_time")
     if end < start:
         raise ValueError("deletion_time: is before creation_time")
-    return Job(row.line, row.cells["name"], POOL, gpus, start, end - start)
+    return Job(row.line, slug(row.cells["name"]), POOL, gpus, start, end - start)
 
 
 def read_nodes(path: Path) -> Counter[NodeShape]:

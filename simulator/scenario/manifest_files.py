@@ -16,6 +16,7 @@ T = TypeVar("T")
 MAX_BYTES = 16 << 20
 MAX_BYTES_IN_FOLDER = 64 << 20
 MAX_FILES = 5000
+MAX_VALUES = 1_000_000
 SUFFIXES = (".yaml", ".yml", ".json")
 
 # JSON writes a character such as an emoji as two of these, which YAML's parser refuses.
@@ -44,12 +45,15 @@ class _Type(Partial, frozen=True):
 class ManifestReader(Reader):
     # `managedFields` mirrors the object, and a CRD holds a whole schema.
     max_depth = 100
-    max_values = 1_000_000
     exact = True
+
+    def __init__(self, path: Path, max_values: int) -> None:
+        super().__init__(path)
+        self.max_values = max_values
 
     def for_next_document(self) -> "ManifestReader":
         """With places of its own, and what is left of the file's allowance of values."""
-        reader = ManifestReader(self.path)
+        reader = ManifestReader(self.path, self.max_values)
         reader._values = self._values
         return reader
 
@@ -97,7 +101,11 @@ def files_under(path: Path) -> list[Path]:
 def manifests_in(path: Path) -> Iterator[Manifest]:
     """With lists unpacked. A document that is no Kubernetes object has the kind ""."""
     text = _SURROGATE.sub(r"\\ufffd", read_text(path, max_bytes=MAX_BYTES))
-    reader = ManifestReader(path)
+    # Only through aliases can a file have more values than characters.
+    reader = ManifestReader(path, min(MAX_VALUES, max(Reader.max_values, len(text))))
+    # A failed `kubectl get > file` leaves this. A chart's empty file has a comment at least.
+    if not text.strip():
+        raise ScenarioError(f"{path}:1:1: the file is empty")
     for node in reader.compose(text):
         reader = reader.for_next_document()
         if isinstance(node, yaml.SequenceNode):

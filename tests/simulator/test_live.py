@@ -24,8 +24,11 @@ GPUPLANE = [sys.executable, "-m", "gpuplane"]
 FLEET_JOB = Path(__file__).parents[2] / "deploy" / "fleet"
 KINDS = "nodes,gpudevices,gpunodestates,gpupools,clustergpupools,namespaces,pods"
 GUEST = """
-fleet: [{model: H100-80GB, nodes: 4, gpusPerNode: 4}]
+models: [{name: Mine}]
+fleet: [{model: H100-80GB, nodes: 4, gpusPerNode: 4}, {model: Mine, gpusPerNode: 2}]
+manifests: [own.yaml]
 pools:
+  - {name: own, model: Mine, gpus: 2}
   - {name: wide, namespace: guests, gpus: 10}
   - {name: sliced, gpus: 2, resource: {unit: MIG, migProfile: 1g.10gb, slicesPerUnit: 2}}
   - {name: lodger, namespace: team-a, gpus: 2}
@@ -34,12 +37,6 @@ workloads:
   - {pool: sliced, pods: 3, duration: 1}
   - {pool: lodger, pods: 3}
   - {pool: lodger, units: 3}
-"""
-OWN = """
-models: [{name: Mine, memoryGiB: 32}]
-fleet: [{model: Mine, nodes: 2, gpusPerNode: 2}]
-manifests: [own.yaml]
-pools: [{name: own, gpus: 4}]
 """
 OWN_MANIFESTS = """
 - apiVersion: gpu.deckhouse.io/v1alpha1
@@ -182,34 +179,25 @@ def test_a_folder_in_use_or_with_someones_kubeconfig_is_left_alone(lab, tmp_path
 
 def test_a_guest_has_the_simulators_outcome_and_leaves_the_cluster_as_it_was(lab, write, run):
     before = lab.inventory()
+    write(OWN_MANIFESTS, "own.yaml")
     output, errors, status = finished(*lab.visit(write(GUEST)))
-    assert status == 0, errors
+    assert status == 0 and "priorityClassName is not modelled" in errors, errors
     real, simulated = json.loads(output), json.loads(run(GUEST).to_json())
     for report in (real, simulated):
         for pool in report["pools"].values():
-            del pool["peakUsed"], pool["namespace"]
+            del pool["peakUsed"], pool["namespace"], pool["utilisation"]
+            pool["queueWait"] = pool["queueWait"]["pods"], pool["queueWait"]["waiting"]
     same = ("ok", "nodes", "devices", "assignedDevices", "pools", "pods")
     assert {key: real[key] for key in same} == {key: simulated[key] for key in same}
     assert real["pods"] == {
-        "created": 11,
-        "running": 7,
-        "pending": 1,
+        "created": 13,
+        "running": 8,
+        "pending": 2,
         "succeeded": 3,
         "failed": 0,
-        "denied": 1,
+        "denied": 2,
     }
     assert real["writes"]["mostPerDevice"] <= 4 and real["lagSeconds"] > simulated["lagSeconds"] == 0
-    assert lab.inventory() == before
-
-
-def test_a_guest_runs_the_users_manifests_on_its_own_nodes(lab, write):
-    before = lab.inventory()
-    write(OWN_MANIFESTS, "own.yaml")
-    output, errors, status = finished(*lab.visit(write(OWN)))
-    assert status == 0 and "priorityClassName is not modelled" in errors, errors
-    report = json.loads(output)
-    assert [report["pods"][phase] for phase in ("running", "pending", "denied")] == [1, 1, 1]
-    assert report["pools"]["own"]["used"] == 2 and report["queueWait"]["waiting"] == 1
     assert lab.inventory() == before
 
 

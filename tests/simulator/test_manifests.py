@@ -216,6 +216,7 @@ BAD = [
     (OWN, POD.replace("limits", "limit"), "unknown key 'limit'; the nearest valid key is 'limits'"),
     (OWN, POD + "  nodeSelector: {spot: true}", "spec.nodeSelector.spot: must be text; put 'true' in quotes"),
     (OWN, POD + '  nodeSelector: {"\\e[2J": []}', r"spec.nodeSelector.\x1b[2J: must be a single value"),
+    (OWN, "", "own.yaml:1:1: the file is empty"),
     (OWN, "kind: List\nitems: [7]", "own.yaml:2:9: items[0]: must be a mapping"),
     (OWN, "a: " + "[" * 200, "nested deeper than the limit of 100"),
     (OWN, with_pool(owner("Deployment", "d", replicas=10**20)), "more than the limit of 500,000 Pods"),

@@ -1,10 +1,9 @@
 """How a real-time run ends when the cluster lets it down. On virtual time, so that a stall costs nothing."""
 
 import asyncio
-import subprocess
-import sys
 
 import pytest
+from rich.console import Console
 
 from fakes.apiserver.admission import User
 from gpuplane.api.core import NAMESPACE, NODE, POD
@@ -12,9 +11,12 @@ from gpuplane.kube.client import Client
 from gpuplane.kube.errors import ApiError
 from gpuplane.tasks import TaskScope
 from simulator.actors import Actors
+from simulator.live.commands import bring_up, run_on_cluster
 from simulator.live.nodes import FakeNodes
 from simulator.live.play import Play, Unsettled
+from simulator.live.share import Shard
 from simulator.live.workspace import BadFolder, workspace
+from simulator.scenario.source import ScenarioError
 
 SCENARIO = """
 fleet: [{model: L4, nodes: 2, gpusPerNode: 2}]
@@ -88,16 +90,12 @@ def test_a_kubeconfig_is_removed_only_while_it_holds_nothing_of_the_users(tmp_pa
             pass
 
 
-@pytest.mark.parametrize(
-    ("more", "arguments"),
-    [
-        ("faults: [{kind: leaderCrash}]", ["up", "--dir"]),
-        ("faults: [{kind: leaderCrash}]", ["run", "--kubeconfig"]),
-        ("expect: {converge: 1m}", ["up", "--dir"]),
-    ],
-)
-def test_what_has_no_effect_in_real_time_is_refused_before_anything_starts(write, tmp_path, more, arguments):
-    command = [sys.executable, "-m", "gpuplane", "sim", *arguments, tmp_path / "x", write(SCENARIO + more)]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 2 and f"scenario.yaml:5:9: {more.partition(':')[0]}: " in done.stderr
-    assert not (tmp_path / "x").exists()
+def test_what_has_no_effect_in_real_time_is_refused_before_anything_starts(plan_of, tmp_path):
+    faulty, absent = plan_of(SCENARIO + "faults: [{kind: leaderCrash}]"), tmp_path / "absent"
+    with pytest.raises(ScenarioError, match=r"yaml:5:9: faults: .* not with --kubeconfig"):
+        run_on_cluster(faulty, absent, Shard(), Console())
+    with pytest.raises(ScenarioError, match=r"yaml:5:9: faults: .* not with `sim up`"):
+        bring_up(faulty, absent, Console())
+    with pytest.raises(ScenarioError, match=r"yaml:5:9: expect: .* gives no verdict"):
+        bring_up(plan_of(SCENARIO + "expect: {converge: 1m}"), absent, Console())
+    assert not absent.exists()
