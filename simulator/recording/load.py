@@ -32,14 +32,36 @@ def component_of(user: str) -> str | None:
     return "kubelets" if user.startswith("system:node:") else _BY_USER.get(user, "other")
 
 
+class _Rate:
+    """Of one counter, summed over a component's users."""
+
+    def __init__(self, what: str, members: list[Traffic]) -> None:
+        self._series = Series()
+        self._read = attrgetter(what)
+        self._members = members
+        self._count = 0
+
+    def sample(self, since: float, now: float) -> None:
+        count = sum(map(self._read, self._members))
+        self._series.add(since, (count - self._count) / (now - since))
+        self._count = count
+
+    def curve(self) -> Curve:
+        curve = self._series.curve()
+        return Curve(curve.times, [float(f"{rate:.3g}") for rate in curve.values])
+
+
 class LoadMeter:
     def __init__(self, traffic: Mapping[str, Traffic]) -> None:
         """`traffic` is the server's own, by user. It only grows."""
         self._traffic = traffic
         self._sorted = 0
         self._members: dict[str, list[Traffic]] = {component: [] for component in COMPONENTS}
-        self._rates = {(component, what): Series() for component in COMPONENTS for what in CHARTED}
-        self._counts = dict.fromkeys(self._rates, 0)
+        self._rates = {
+            (component, what): _Rate(what, members)
+            for component, members in self._members.items()
+            for what in CHARTED
+        }
         self.sampled_at = 0.0
 
     def sample(self, now: float) -> None:
@@ -47,17 +69,14 @@ class LoadMeter:
         if now <= self.sampled_at:
             return
         self._sort_new_users()
-        for key, series in self._rates.items():
-            count = self._sum(*key)
-            rate = (count - self._counts[key]) / (now - self.sampled_at)
-            series.add(self.sampled_at, float(f"{rate:.3g}") if rate else 0)
-            self._counts[key] = count
+        for rate in self._rates.values():
+            rate.sample(self.sampled_at, now)
         self.sampled_at = now
 
     def totals(self) -> dict[str, ApiLoad]:
         self._sort_new_users()
         return {
-            component: ApiLoad(*(self._sum(component, what) for what in ApiLoad.__struct_fields__))
+            component: ApiLoad(*(sum(map(attrgetter(what), members)) for what in ApiLoad.__struct_fields__))
             for component, members in self._members.items()
             if members
         }
@@ -68,9 +87,6 @@ class LoadMeter:
             for component, members in self._members.items()
             if members
         }
-
-    def _sum(self, component: str, what: str) -> int:
-        return sum(map(attrgetter(what), self._members[component]))
 
     def _sort_new_users(self) -> None:
         if self._sorted < len(self._traffic):

@@ -93,6 +93,13 @@ def test_it_opens_with_the_verdict_and_leads_from_the_longest_wait_to_its_pool(s
     expect(use.locator(".legend b")).to_have_text(["2", "0"])
 
 
+def test_jobs_that_all_ran_but_waited_past_a_limit_are_not_called_served(show, report):
+    served = replace(report, pods=replace(report.pods, denied=0))
+    expect(show(served).locator(".answer").first).to_have_text("Yes, after waits of up to 2m")
+    served.set_expectations([ExpectationResult("pools.slow.queueWait.max", 60, 120, False, "seconds")])
+    expect(show(served).locator(".answer").first).to_have_text("Not within the limits on waiting")
+
+
 def test_pools_are_paged_sorted_and_searched(show):
     page = show()
     pools, names = page.locator("#pools"), column(page, "#pools", 1)

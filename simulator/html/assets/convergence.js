@@ -13,10 +13,11 @@ function convergenceSection({ history: { gpus, queue, workload }, faults }, peri
       draw("GPUs assigned and in use", "GPUs", workload ? [assigned, busy] : [assigned]),
     ),
     columns(
-      workload && draw("Queue, all pools", "Pods", [waiting]),
+      queue.times.length > 0 && draw("Queue, all pools", "Pods", [waiting]),
       gpus.faulted.times.length > 0 && draw("Faulted GPUs", "GPUs", [faulted]),
     ),
     note(
+      workload && queue.times.length === 0 && "No Pod waited for as long as a second. ",
       gpus.faulted.times.length === 0 && "No GPU was faulted at any time. ",
       "Point at a chart, or use the arrow keys, to read it. Drag across it, or press + and -, to zoom.",
     ),

@@ -1,9 +1,9 @@
 // A cell for each GPU, on a canvas. Nodes follow each other like words on a page.
 
-const HEATMAP = { height: 640, largestCell: 26, labelledCell: 14, labelWidth: 70, labelHeight: 15 };
+const HEATMAP = { height: 640, largestCell: 26, labelledCell: 14, letterWidth: 6.8, labelHeight: 15 };
 
 // With the largest cells that keep it within the height. Nodes have names over them where there is room.
-function layOut(gpus, width) {
+function layOut(gpus, labelWidth, width) {
   const widest = Math.max(1, largest(gpus));
   for (let size = clamp(Math.floor(width / widest), 1, HEATMAP.largestCell); ; size--) {
     const label = size >= HEATMAP.labelledCell ? HEATMAP.labelHeight : 0,
@@ -13,7 +13,7 @@ function layOut(gpus, width) {
     const starts = [];
     let at = 0;
     for (const cells of gpus) {
-      const length = Math.max(cells * size, label && HEATMAP.labelWidth);
+      const length = Math.max(cells * size, label && labelWidth);
       if ((at % width) + length > width) at += width - (at % width);
       starts.push(at);
       at += Math.min(length + gap, width - (at % width));
@@ -34,6 +34,7 @@ function heatMap({ nodes, gpus }, describe) {
     layout = null,
     styleOf = null,
     chosen = null;
+  const labelWidth = Math.ceil(HEATMAP.letterWidth * largest(nodes.map((name) => name.length)));
   const firsts = gpus.map((cells) => (total += cells) - cells);
 
   const corner = (node, slot) => [
@@ -84,7 +85,7 @@ function heatMap({ nodes, gpus }, describe) {
       if (layout.label) {
         pen.globalAlpha = 1;
         use("muted");
-        pen.fillText(nodes[node], left, y - 4, Math.max(cells * size, HEATMAP.labelWidth));
+        pen.fillText(nodes[node], left, y - 4, Math.max(cells * size, labelWidth));
       }
     });
     pen.globalAlpha = 1;
@@ -147,7 +148,7 @@ function heatMap({ nodes, gpus }, describe) {
     [],
   );
   onWidth(element, (width) => {
-    layout = layOut(gpus, width);
+    layout = layOut(gpus, Math.min(labelWidth, width), width);
     choose(null);
     draw();
   });

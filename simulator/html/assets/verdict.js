@@ -59,14 +59,17 @@ function expectationTable(all) {
   return pagedTable({ noun: "expectations", cols, rows: all, sortBy: "Result", text: (row) => row.name });
 }
 
+const isMissed = (expectations, key) =>
+  expectations.some(({ name, met }) => !met && name.split(".").includes(key));
+
 const answer = (question, tone, text, ...rest) =>
   card(h("h2", { class: "question" }, question), h("p", { class: `answer ${tone}` }, text), rest);
 
-function jobsAnswer({ pods, queueWait: wait, pools }, showPool) {
+function jobsAnswer({ pods, queueWait: wait, pools, expectations }, showPool) {
   const question = "Will my pools serve my jobs?",
     submitted = wait.pods + pods.denied;
   if (!submitted)
-    return answer(question, "", "No Pods were submitted", note("Add workloads to the scenario."));
+    return answer(question, "", "No Pods were submitted", note("A scenario's workloads submit them."));
   const deleted = Math.max(0, pods.created - pods.running - pods.pending - pods.succeeded - pods.failed);
   const unserved = [
     [wait.waiting, "never started"],
@@ -93,10 +96,15 @@ function jobsAnswer({ pods, queueWait: wait, pools }, showPool) {
     { title: "Utilisation", number: true, show: ([, pool]) => percent(pool.utilisation) },
     { title: "Still waiting", number: true, value: ([, pool]) => pool.queueWait.waiting },
   ];
-  const served = queued.length ? `Yes, after waits of up to ${duration(wait.max)}` : "Yes, with no queue";
+  const late = isMissed(expectations, "queueWait");
+  const served = late
+    ? "Not within the limits on waiting"
+    : queued.length
+      ? `Yes, after waits of up to ${duration(wait.max)}`
+      : "Yes, with no queue";
   return answer(
     question,
-    unserved.length ? "warn" : "good",
+    unserved.length || late ? "warn" : "good",
     unserved.length ? `Not all: ${unserved.join(", ")}` : served,
     note(
       `${plural(submitted, "Pod")} submitted.`,
@@ -109,9 +117,10 @@ function jobsAnswer({ pods, queueWait: wait, pools }, showPool) {
   );
 }
 
-function faultsAnswer({ faults, pods, violations }) {
+function faultsAnswer({ faults, pods, violations, expectations }) {
   const question = "What happens when things break?";
-  if (!faults.length) return answer(question, "", "Nothing was broken", note("Add faults to the scenario."));
+  if (!faults.length)
+    return answer(question, "", "Nothing was broken", note("A scenario's faults say what breaks, and when."));
   const kinds = faultKinds(faults).sort((a, b) => (b.slowest > a.slowest) - (b.slowest < a.slowest));
   const stuck = faults.filter((fault) => fault.recoverySeconds === null).length;
   const scale = largest(kinds.map(({ slowest }) => slowest).filter(Number.isFinite));
@@ -123,7 +132,7 @@ function faultsAnswer({ faults, pods, violations }) {
   ];
   return answer(
     question,
-    stuck || violations.length ? "bad" : "good",
+    stuck || violations.length ? "bad" : isMissed(expectations, "recovery") ? "warn" : "good",
     stuck
       ? `No recovery from ${plural(stuck, "fault")}`
       : `It recovers within ${duration(kinds[0].slowest)}${violations.length ? ", with violations" : ""}`,
