@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from typing import Annotated
 
 import typer
 from rich import box
@@ -21,9 +21,6 @@ from simulator import input_commands
 from simulator.destinations import check_destinations, save
 from simulator.scenario import catalog
 from simulator.scenario.source import ScenarioError
-
-if TYPE_CHECKING:
-    from simulator.scenario.plan import Plan
 
 RUN_EXAMPLES = """Examples:
 
@@ -130,7 +127,11 @@ def run(
         for note in plan.notes:
             errors.print(Text(f"note: {note}"), soft_wrap=True)
         if seeds:
-            _search(plan, scenario, seeds, seed_timeout or SEED_SECONDS, json_file, output)
+            from simulator.seeds import end_workers
+            from simulator.seeds_command import run_search
+
+            _stop_on_signals(show_cursor=False, first=end_workers)
+            run_search(plan, scenario, seeds, seed_timeout or SEED_SECONDS, json_file, output)
         if kubeconfig:
             from simulator.live.commands import run_on_cluster
             from simulator.live.share import Shard
@@ -210,32 +211,6 @@ def list_scenarios(output: OutputOption = Output.TABLE) -> None:
 
 
 input_commands.register(app)
-
-
-def _search(
-    plan: "Plan", argument: str, count: int, limit_seconds: int, json_file: Path | None, output: Output
-) -> NoReturn:
-    from simulator.faults.schedule import schedule
-    from simulator.seeds import end_workers, search
-    from simulator.seeds_display import print_search, progress_lines
-
-    schedule(plan)
-    _stop_on_signals(show_cursor=False, first=end_workers)
-    found = search(
-        plan.document,
-        range(plan.seed, plan.seed + count),
-        argument=argument,
-        limit_seconds=limit_seconds,
-        on_seed=progress_lines(ProgressConsole()),
-    )
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    saved = json_file is None or save("--json", json_file, found.to_json())
-    with results() as console:
-        if output is Output.JSON:
-            typer.echo(found.to_json(), nl=False)
-        else:
-            print_search(found, console)
-    raise typer.Exit(0 if found.ok and saved else 1)
 
 
 def _check_seeds(seeds: int | None, timeout: int | None, html: Path | None, kubeconfig: Path | None) -> None:

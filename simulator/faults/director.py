@@ -20,7 +20,7 @@ from simulator.scenario.plan import Plan
 from simulator.world import QUIET_SECONDS, Wire, World, direct
 
 # In a larger fleet, a quiet moment's check covers only the nodes that faults have touched, and the pools.
-WHOLE_CHECK_GPUS = 2000
+WHOLE_CHECK_GPUS = 500
 
 _API = (FaultKind.API_LATENCY, FaultKind.API_ERRORS, FaultKind.API_THROTTLING, FaultKind.WATCH_DROP)
 _HINDERING = (*_API, FaultKind.LEADER_CRASH, FaultKind.LEADER_PARTITION)

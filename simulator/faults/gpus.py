@@ -8,7 +8,7 @@ from simulator.checker.harm import Damage
 from simulator.faults.hosts import Host
 from simulator.faults.nodes import REBOOT_SECONDS
 from simulator.faults.stage import Condition, Incident, Stage
-from simulator.scenario.fault_format import Repair
+from simulator.scenario.fault_format import FaultEntry, Repair
 
 
 async def xid(stage: Stage, incident: Incident) -> list[Condition]:
@@ -42,19 +42,13 @@ async def gpu_lost(stage: Stage, incident: Incident) -> list[Condition]:
 
 
 async def _choose(stage: Stage, incident: Incident) -> tuple[Host, FakeGpu] | None:
-    entry, nodes = incident.entry, stage.world.nodes
     while True:
-        members = set(stage.slots_of(entry.pool)) if entry.pool else None
-        candidates = [
-            (name, gpu)
-            for name in ([entry.node] if entry.node else nodes)
-            if not stage.is_lost(name)
-            for gpu in nodes[name].machine.gpus
-            if not gpu.lost
-            and (gpu.instances or not entry.instance)
-            and (entry.gpu is None or gpu.address == slot_address(entry.gpu))
-            and (members is None or (name, gpu.address) in members)
-        ]
+        names = [incident.entry.node] if incident.entry.node else list(stage.world.nodes)
+        # Most faults fit any node, which spares a look at all the others.
+        lucky = (
+            [] if incident.entry.pool else _candidates(stage, incident.entry, [incident.rng.choice(names)])
+        )
+        candidates = lucky or _candidates(stage, incident.entry, names)
         if not candidates:
             incident.add_detail("no such GPU was there to strike")
             return None
@@ -69,6 +63,20 @@ async def _choose(stage: Stage, incident: Incident) -> tuple[Host, FakeGpu] | No
         incident.result.at_seconds = round(asyncio.get_running_loop().time(), 3)
         stage.harm.nodes[name] = None
         return stage.host(name), gpu
+
+
+def _candidates(stage: Stage, entry: FaultEntry, names: list[str]) -> list[tuple[str, FakeGpu]]:
+    members = set(stage.slots_of(entry.pool)) if entry.pool else None
+    return [
+        (name, gpu)
+        for name in names
+        if not stage.is_lost(name)
+        for gpu in stage.world.nodes[name].machine.gpus
+        if not gpu.lost
+        and (gpu.instances or not entry.instance)
+        and (entry.gpu is None or gpu.address == slot_address(entry.gpu))
+        and (members is None or (name, gpu.address) in members)
+    ]
 
 
 def _kill(

@@ -13,6 +13,7 @@ from gpuplane.tasks import run_together
 from simulator.faults.hosts import Host
 from simulator.faults.replicas import RESTART_SECONDS
 from simulator.faults.stage import Condition, Incident, Stage, listed
+from simulator.scenario.plan import PlannedNode
 
 REBOOT_SECONDS = 120.0
 
@@ -48,9 +49,8 @@ async def node_loss(stage: Stage, incident: Incident) -> list[Condition]:
         stage.administrator.remember_node(host.name)
         await world.admin.delete(NODE, host.name)
 
-    async def replace(name: str) -> None:
-        planned = next(node for node in stage.plan.nodes if node.name == name)
-        stage.harm.nodes[name] = None
+    async def replace(planned: PlannedNode) -> None:
+        stage.harm.nodes[planned.name] = None
         await world.add_node(planned.machine(), planned.labels)
 
     if not hosts:
@@ -65,7 +65,8 @@ async def node_loss(stage: Stage, incident: Incident) -> list[Condition]:
     for collector in collectors:
         collector.cancel()
     stage.harm.pools.update(stage.administrator.pools)
-    await run_together(*map(replace, names))
+    lost = set(names)
+    await run_together(*(replace(node) for node in stage.plan.nodes if node.name in lost))
     incident.end()
     annotating = world.scope.spawn(
         run_together(*(stage.administrator.catch_up(name, wait=True) for name in names))

@@ -118,6 +118,14 @@ def test_a_fault_of_the_api_server_strikes_only_the_components_named(suffer):
     assert wait("scheduler") >= 40
 
 
+def test_the_scheduler_says_why_a_pod_waits_though_its_first_note_was_refused(suffer):
+    report = suffer(
+        "{kind: apiErrors, at: 5, share: 1, components: [scheduler]}",
+        "{pool: cards, units: 2, pods: 2, interval: 10}",
+    )
+    assert report.pending_pods == {"no node has 2 of gpu.deckhouse.io/cards free": 1}
+
+
 def test_a_takeover_is_measured_and_so_follows_the_leases_length(run):
     def recovery(lease):
         report = run(FLEET.replace("60", str(lease)) + "faults: [{kind: leaderCrash, for: 1h}]")

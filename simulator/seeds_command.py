@@ -1,14 +1,23 @@
-"""What a person sees of a search over seeds."""
+"""What `sim run --seeds` shows, and how it ends."""
 
+import signal
 import time
 from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
 
+import typer
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from gpuplane.cli.layout import printable
+from gpuplane.cli.streams import Output, ProgressConsole, results
+from simulator import seeds
+from simulator.destinations import save
+from simulator.faults.schedule import schedule
+from simulator.scenario.plan import Plan
 from simulator.seeds import Failure, Search
 
 SHOWN_FAILURES = 20
@@ -16,7 +25,30 @@ SHOWN_CAUSES = 3
 LOG_SECONDS = 5.0
 
 
-def progress_lines(console: Console) -> Callable[[Search, Failure | None], None]:
+def run_search(
+    plan: Plan, argument: str, count: int, limit_seconds: int, json_file: Path | None, output: Output
+) -> NoReturn:
+    """Raises `ScenarioError`."""
+    schedule(plan)
+    search = seeds.search(
+        plan.document,
+        range(plan.seed, plan.seed + count),
+        argument=argument,
+        limit_seconds=limit_seconds,
+        on_seed=_progress_lines(ProgressConsole()),
+    )
+    # All that is left is output, which an interruption could only cut in half.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    saved = json_file is None or save("--json", json_file, search.to_json())
+    with results() as console:
+        if output is Output.JSON:
+            typer.echo(search.to_json(), nl=False)
+        else:
+            _print_search(search, console)
+    raise typer.Exit(0 if search.ok and saved else 1)
+
+
+def _progress_lines(console: Console) -> Callable[[Search, Failure | None], None]:
     """A failure is told at once, so that an interrupted search has still been of use."""
     shown_at = -LOG_SECONDS
 
@@ -32,7 +64,7 @@ def progress_lines(console: Console) -> Callable[[Search, Failure | None], None]
     return show
 
 
-def print_search(search: Search, console: Console) -> None:
+def _print_search(search: Search, console: Console) -> None:
     if search.faults:
         table = Table("Fault", box=box.SIMPLE_HEAD, pad_edge=False)
         for title in ("Count", "Longest recovery", "In seed"):
