@@ -113,11 +113,12 @@ def run(
     from simulator import display
     from simulator.expect import check_expect, judge
     from simulator.html.page import render
+    from simulator.memory import MemoryTender
     from simulator.run import run_plan
     from simulator.scenario.document import Document
     from simulator.scenario.plan import make_plan
 
-    # A fleet is millions of objects that live to the end. Scan each once, while it is young.
+    # A plan's objects live to the end. Scan each once, while it is young.
     gc.set_threshold(100_000, 10_000)
     with _bad_input():
         plan = make_plan(Document(catalog.locate(scenario)), seed)
@@ -141,8 +142,11 @@ def run(
             report = run_on_cluster(plan, kubeconfig, Shard(*part), errors)
             judge(plan, report)
         else:
+            gc.disable()
             with display.live_progress(plan, errors) as show:
-                report = run_plan(plan, on_progress=show, history=html_file is not None)
+                report = run_plan(
+                    plan, on_progress=show, history=html_file is not None, memory=MemoryTender()
+                )
     gc.freeze()  # Or the interpreter would spend seconds on collecting them as it exits.
     # All that is left is output, which an interruption could only cut in half.
     signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -15,6 +15,7 @@ from simulator.actors import Actors, for_each
 from simulator.expect import check_expect, judge
 from simulator.faults.director import Director
 from simulator.loop import run_virtually
+from simulator.memory import MemoryTender
 from simulator.recording.observer import Observer
 from simulator.report import Report, WriteCounts, summarise
 from simulator.scenario.plan import Plan
@@ -35,7 +36,11 @@ class Progress(NamedTuple):
 
 
 def run_plan(
-    plan: Plan, *, on_progress: Callable[[Progress], None] | None = None, history: bool = False
+    plan: Plan,
+    *,
+    on_progress: Callable[[Progress], None] | None = None,
+    history: bool = False,
+    memory: MemoryTender | None = None,
 ) -> Report:
     """Raises `ScenarioError` for bad faults or limits, or a pool that the API server refuses.
 
@@ -48,6 +53,8 @@ def run_plan(
     run = _Run(plan, history)
 
     def tick() -> None:
+        if memory:
+            memory.tend()
         if on_progress and (progress := run.progress()):
             on_progress(progress)
 

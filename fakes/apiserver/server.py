@@ -2,7 +2,7 @@
 
 import asyncio
 import random
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 
 import msgspec
 
@@ -49,24 +49,23 @@ class ApiServer:
         for table in self.storage.tables.values():
             table.compact(self.storage.version)
 
-    async def handle(self, user: User, request: Request) -> bytes:
+    def read(self, request: Request) -> bytes:
+        table = self._table(request)
+        return (
+            stored_record(table, request).raw if request.verb == "get" else self._reads.page(table, request)
+        )
+
+    def write(self, user: User, request: Request) -> Awaitable[bytes]:
         table, verb = self._table(request), request.verb
-        if verb == "get":
-            return stored_record(table, request).raw
-        if verb == "list":
-            return self._reads.page(table, request)
         if self.on_write:
             self.on_write(user, request)
-        try:
-            if verb == "delete":
-                return await self._writes.delete(user, table, request)
-            if verb != "create":
-                return await self._writes.change(user, table, request)
-            if (table.resource.kind, request.subresource) == ("Pod", "binding"):
-                return self._writes.bind(table, request)
-            return await self._writes.create(user, table, request)
-        except msgspec.DecodeError as error:
-            raise api_error(400, "BadRequest", str(error)) from error
+        if verb == "delete":
+            return self._writes.delete(user, table, request)
+        if verb != "create":
+            return self._writes.change(user, table, request)
+        if request.subresource == "binding" and table.resource.kind == "Pod":
+            return self._writes.bind(table, request)
+        return self._writes.create(user, table, request)
 
     def watch(
         self, request: Request, open_watchers: dict[Watcher, None], traffic: Traffic
@@ -103,14 +102,19 @@ class MemoryTransport:
 
     async def send(self, request: Request) -> bytes:
         await asyncio.sleep(LATENCY_SECONDS)
-        self._check_connection()
+        if self._failures or not self._connected:
+            self._check_connection()
         if request.verb == "get":
             self._traffic.reads += 1
         elif request.verb == "list":
             self._count_list(request)
         else:
             self._traffic.writes += 1
-        return await self._server.handle(self._user, request)
+            try:
+                return await self._server.write(self._user, request)
+            except msgspec.DecodeError as error:
+                raise api_error(400, "BadRequest", str(error)) from error
+        return self._server.read(request)
 
     async def stream(self, request: Request) -> AsyncGenerator[bytes, None]:
         yield await self.send(request)

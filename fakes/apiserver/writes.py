@@ -116,7 +116,7 @@ class Writes:
             new["metadata"]["generation"] += 1
         return new, old
 
-    def bind(self, table: Table, request: Request) -> bytes:
+    async def bind(self, table: Table, request: Request) -> bytes:
         pod, binding = decode(stored_record(table, request).raw), decode(request.body)
         if binding["metadata"].get("uid", pod["metadata"]["uid"]) != pod["metadata"]["uid"]:
             raise _conflict(table.resource, request.name, "Precondition failed: the UID differs")

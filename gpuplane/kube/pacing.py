@@ -2,9 +2,13 @@
 
 import asyncio
 
+# One that has to wait at all waits this much longer. Tokens gather meanwhile, so the calls that follow need
+# no timer, and those for one node stay together.
+GATHER_SECONDS = 0.2
+
 
 class TokenBucket:
-    """`burst` calls at once, and `qps` a second after that. Waiters are served in order."""
+    """`burst` calls at once, and `qps` a second after that. A waiter keeps its token."""
 
     def __init__(self, qps: float, burst: int) -> None:
         if qps <= 0 or burst < 1:
@@ -19,7 +23,7 @@ class TokenBucket:
         start = max(self._full_at, now)
         self._full_at = start + self._interval
         wait = start - self._credit - now
-        return wait if wait > 1e-9 else 0.0
+        return wait + min(GATHER_SECONDS, self._credit) if wait > 1e-9 else 0.0
 
     def try_take(self) -> bool:
         """Take a token only if it may be used now."""

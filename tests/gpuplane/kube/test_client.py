@@ -5,6 +5,7 @@ import pytest
 from fakes.apiserver.server import LATENCY_SECONDS
 from gpuplane.api.core import NAMESPACE
 from gpuplane.kube.errors import ApiError, api_error
+from gpuplane.kube.pacing import GATHER_SECONDS
 
 
 async def test_a_burst_goes_at_once_and_the_rest_at_the_set_rate(connect):
@@ -16,7 +17,7 @@ async def test_a_burst_goes_at_once_and_the_rest_at_the_set_rate(connect):
         return loop.time() - LATENCY_SECONDS
 
     assert await asyncio.gather(*(sent_at() for _ in range(8))) == pytest.approx(
-        [0, 0, 0, 0, 0, 0.1, 0.2, 0.3]
+        [0] * 5 + [GATHER_SECONDS + due for due in (0.1, 0.2, 0.3)]
     )
 
 
