@@ -18,7 +18,18 @@ JOBS, DAYS, PEAK_GPUS = 7064, 149, 71
 
 def figures(pods: Path) -> list[Figure]:
     with tempfile.TemporaryDirectory(prefix="gpuplane-") as folder:
-        convert = [sys.executable, "-m", "gpuplane", "sim", "convert", "alibaba", "--dir", folder, "--", pods]
+        convert = [
+            sys.executable,
+            "-m",
+            "gpuplane",
+            "sim",
+            "convert",
+            "alibaba",
+            "--dir",
+            folder,
+            "--",
+            str(pods),
+        ]
         if status := subprocess.run(convert, stdout=sys.stderr, check=False).returncode:
             sys.exit(status)
         run = simulate(f"{folder}/scenario.yaml")
