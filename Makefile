@@ -6,9 +6,9 @@ BIN := .venv/bin
 READY := .venv/ready
 
 # Passed through the environment, so that a path with spaces or quotes stays one word.
-export SCENARIO
+export SCENARIO TRACE
 
-.PHONY: sim up test lint bench bench-health bench-cluster bench-commands generate pin clean
+.PHONY: sim up test lint bench bench-admission bench-fidelity bench-trace bench-health bench-cluster bench-commands generate pin clean
 
 sim: $(READY)
 	@$(BIN)/gpuplane sim run "$$SCENARIO"
@@ -28,6 +28,15 @@ lint: .venv/ready-dev
 bench: .venv/ready-bench
 	$(BIN)/python -m benchmarks.scale
 
+bench-admission: .venv/ready-bench
+	$(BIN)/python -m benchmarks.admission
+
+bench-fidelity: .venv/ready-dev
+	$(BIN)/python -m benchmarks.fidelity
+
+bench-trace: .venv/ready-dev
+	$(BIN)/python -m benchmarks.trace "$$TRACE"
+
 bench-health: .venv/ready-dev
 	$(BIN)/python -m benchmarks.health
 
@@ -40,6 +49,7 @@ bench-commands: .venv/ready-dev
 generate: .venv/ready-dev
 	$(BIN)/python -m gpuplane.api.crds crds
 	$(BIN)/python -m agent.kubelet.wire
+	$(BIN)/python -m simulator.scenario.schema
 
 # Rewrites constraints.txt with the newest versions that pyproject.toml allows.
 pin:
