@@ -32,19 +32,7 @@ def _numbered(pointer_type: Any, number: int) -> Any:
     return handle
 
 
-# Constants, structures and errors are pynvml's own. Its functions are never reached.
-_Definitions: Any = type(
-    "Definitions",
-    (),
-    {
-        name: value
-        for name, value in vars(pynvml).items()
-        if not name.startswith("_") and (isinstance(value, type) or not callable(value))
-    },
-)
-
-
-class NvmlBase(_Definitions):  # type: ignore[misc]
+class NvmlBase:
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
         self._opened = 0

@@ -1,4 +1,4 @@
-"""An object that stands in for the `pynvml` module: the same functions, structures and errors."""
+"""An object that stands in for the `pynvml` module: the same functions, with its structures and errors."""
 
 from functools import cache
 from typing import Any

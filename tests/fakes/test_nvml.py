@@ -16,7 +16,7 @@ def card(model="A100-40GB", *, mig=False):
     nvml.nvmlInit()
     handle = nvml.nvmlDeviceGetHandleByIndex(0)
     if mig:
-        nvml.nvmlDeviceSetMigMode(handle, nvml.NVML_DEVICE_MIG_ENABLE)
+        nvml.nvmlDeviceSetMigMode(handle, pynvml.NVML_DEVICE_MIG_ENABLE)
     return machine, nvml, handle
 
 
