@@ -31,7 +31,7 @@ from simulator.loadtest.mix import build_cases
 CONNECTIONS = 16
 # Each connection's reviews in a turn.
 TURN = 25
-ROUNDS = 50
+ROUNDS = 40
 UID = "7f0b2c1e-5a43-4d0e-9c11-3b6a8e2f4d57"
 # The rule whose cases each path is measured with.
 RULES = {"/mutate/pod": "new Pod", "/validate/pod": "good Pod"}

@@ -14,6 +14,10 @@ from gpuplane.api.selectors import is_label_value
 
 Operation = dict[str, Any]
 
+_LABEL_PATHS = {
+    key: f"/metadata/labels/{key.replace('/', '~1')}" for key in (names.POOL_LABEL, names.POOL_SCOPE_LABEL)
+}
+
 
 async def mutate_pod(pod: NewPod, namespace: str, *, lookup: Lookup, taint_key: str) -> Verdict:
     """Never denies: what is wrong with a Pod is for validation to say."""
@@ -37,11 +41,10 @@ def _add(path: str, value: object) -> Operation:
     return {"op": "add", "path": path, "value": value}
 
 
-def _append(path: str, present: bool, items: list[Any]) -> Iterator[Operation]:
+def _append(path: str, present: bool, items: list[Any]) -> list[Operation]:
     if present:
-        yield from (_add(f"{path}/-", item) for item in items)
-    elif items:
-        yield _add(path, items)
+        return [_add(f"{path}/-", item) for item in items]
+    return [_add(path, items)] if items else []
 
 
 def _labels(pod: NewPod, labels: dict[str, str]) -> Iterator[Operation]:
@@ -50,15 +53,18 @@ def _labels(pod: NewPod, labels: dict[str, str]) -> Iterator[Operation]:
         return
     for key, value in labels.items():
         if pod.metadata.labels.get(key) != value:
-            yield _add(f"/metadata/labels/{key.replace('/', '~1')}", value)
+            yield _add(_LABEL_PATHS[key], value)
 
 
-def _tolerations(spec: NewPodSpec, pool: Pool | None, taint_key: str) -> Iterator[Operation]:
+def _tolerations(spec: NewPodSpec, pool: Pool | None, taint_key: str) -> list[Operation]:
     present = spec.tolerations or ()
     added = []
     # Whatever its value: another tool may have put this taint on the node before us.
     common = Taint(taint_key, "NoSchedule")
-    if not any(t.operator == "Exists" and t.tolerates(common) for t in present):
+    for toleration in present:
+        if toleration.operator == "Exists" and toleration.tolerates(common):
+            break
+    else:
         added.append({"key": taint_key, "operator": "Exists", "effect": common.effect})
     for own in dict.fromkeys(pool.own_taints) if pool else ():
         if not any(t.tolerates(Taint(own.key, own.effect, own.value)) for t in present):

@@ -28,15 +28,26 @@ class Verdict(NamedTuple):
 ALLOW = Verdict()
 
 
+class _Response(msgspec.Struct, rename="camel", omit_defaults=True, gc=False):
+    uid: str
+    allowed: bool
+    status: dict[str, Any] | None = None
+    warnings: list[str] | None = None
+    patch_type: str | None = None
+    # Bytes are encoded as base64, which is how the API server wants the patch.
+    patch: bytes | None = None
+
+
+_encode = msgspec.json.Encoder().encode
+
+
 def encode_response(uid: str, verdict: Verdict) -> bytes:
-    response: dict[str, Any] = {"uid": uid, "allowed": not verdict.denial}
-    if verdict.denial:
-        response["status"] = {"code": 403, "reason": "Forbidden", "message": verdict.denial}
-    if verdict.warning:
-        response["warnings"] = [verdict.warning]
-    if verdict.patch:
-        # Bytes are encoded as base64, which is how the API server wants the patch.
-        response |= {"patchType": "JSONPatch", "patch": msgspec.json.encode(verdict.patch)}
-    return msgspec.json.encode(
-        {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}
-    )
+    denial, warning, patch = verdict
+    response = _Response(uid, not denial)
+    if denial:
+        response.status = {"code": 403, "reason": "Forbidden", "message": denial}
+    if warning:
+        response.warnings = [warning]
+    if patch:
+        response.patch_type, response.patch = "JSONPatch", _encode(patch)
+    return b'{"apiVersion":"admission.k8s.io/v1","kind":"AdmissionReview","response":%b}' % _encode(response)

@@ -32,12 +32,12 @@ async def validate_pod(pod: NewPod, namespace: str, *, lookup: Lookup) -> Verdic
     pool = lookup.pools.get(ref)
     if pool is None or _refusal(pool, units):
         pool = await lookup.fresh_pool(ref)
-    if pool is None:
-        return Verdict(
-            f"{subject} requests {claim.resource_name}, but {_unreachable(claim, namespace, lookup)}"
-        )
-    if refusal := _refusal(pool, units):
-        return Verdict(f"{subject} requests {units} of {claim.resource_name}, but {refusal}")
+        if pool is None:
+            return Verdict(
+                f"{subject} requests {claim.resource_name}, but {_unreachable(claim, namespace, lookup)}"
+            )
+        if refusal := _refusal(pool, units):
+            return Verdict(f"{subject} requests {units} of {claim.resource_name}, but {refusal}")
     if not pool.status.capacity.total:
         return Verdict(warning=f"{ref} has no GPUs yet; the Pod will wait until some are assigned to it")
     return ALLOW

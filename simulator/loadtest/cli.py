@@ -105,8 +105,8 @@ def loadtest(
     else:
         _refuse({"--pools": pools}, "is for the embedded cluster, and does not go with --url")
     if export:
-        flags = {"--users": users, "--rate": rate, "--duration": duration, "--json": json_file}
-        _refuse(flags, "does not go with --export, which leaves the load to your own Locust")
+        of_load = {"--users": users, "--rate": rate, "--duration": duration, "--json": json_file}
+        _refuse(of_load, "does not go with --export, which leaves the load to your own Locust")
 
     from simulator.destinations import check_destinations, save
     from simulator.loadtest import display, running

@@ -3,6 +3,7 @@
 # First, so that gevent patches the standard library before anything else takes a part of it.
 import locust  # isort: skip
 
+import gc
 import sys
 import time
 from argparse import Namespace
@@ -69,6 +70,8 @@ def generate(load: Load) -> Tally:
     runner, counter = environment.create_local_runner(), _Counter()
     environment.events.init.fire(environment=environment, runner=runner, web_ui=None)
     environment.events.request.add_listener(counter.count)
+    # Or a collection would stop every user while it scans the cases, and show as latency.
+    gc.freeze()
     before = _clocks(load.server_pid)
     runner.start(load.users, spawn_rate=load.users)
     gevent.sleep(load.seconds)

@@ -108,7 +108,6 @@ class Reviewer(FastHttpUser):
                 response.failure(WrongVerdict(f"{case.rule}: {fault}"))
 
 
-@events.init_command_line_parser.add_listener
 def _add_options(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--cases",
@@ -121,7 +120,6 @@ def _add_options(parser: ArgumentParser) -> None:
     )
 
 
-@events.init.add_listener
 def _share_cases(environment: Environment, **_: Any) -> None:
     runner, options = environment.runner, environment.parsed_options
     assert runner and options
@@ -150,9 +148,13 @@ def _share_cases(environment: Environment, **_: Any) -> None:
         dispenser.load(suite)
 
 
-@events.test_start.add_listener
 def _begin(environment: Environment, **_: Any) -> None:
     dispenser.restart()
     # Not when it connects, which may be before either side listens for messages of ours.
     if isinstance(environment.runner, WorkerRunner) and not dispenser.loaded.is_set():
         environment.runner.send_message("need_cases")
+
+
+events.init_command_line_parser.add_listener(_add_options)
+events.init.add_listener(_share_cases)
+events.test_start.add_listener(_begin)

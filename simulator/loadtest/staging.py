@@ -90,7 +90,8 @@ async def survey(client: Client) -> tuple[Snapshot, Registration]:
         if error.code not in (403, 404):
             raise
         return snapshot, Registration()
-    return snapshot, _registration(next(iter(configuration.get("webhooks", ())), {}).get("clientConfig", {}))
+    webhooks = configuration.get("webhooks")
+    return snapshot, _registration(webhooks[0]["clientConfig"]) if webhooks else Registration()
 
 
 def _registration(config: Json) -> Registration:
