@@ -1,6 +1,6 @@
 """The webhook's reviews per CPU-second: against empty handlers on granian and kopf, and at two sizes.
 
-All servers run at once and take turns of a few hundred reviews from one client, so that a slow moment
+All servers run at once and take turns of some 30 ms from one client, so that a slow moment
 of the machine falls on them alike. A ratio is the median over the rounds of that round's ratio.
 """
 
@@ -29,9 +29,9 @@ from simulator.loadtest.launching import LOOPBACK, START_SECONDS, embedded_webho
 from simulator.loadtest.mix import build_cases
 
 CONNECTIONS = 16
-# Each connection's reviews in a turn.
-TURN = 25
-ROUNDS = 40
+# Each connection's reviews in a turn. kopf gets fewer, so that its turns last about as long.
+TURN, KOPF_TURN = 10, 2
+ROUNDS = 120
 UID = "7f0b2c1e-5a43-4d0e-9c11-3b6a8e2f4d57"
 # The rule whose cases each path is measured with.
 RULES = {"/mutate/pod": "new Pod", "/validate/pod": "good Pod"}
@@ -40,7 +40,7 @@ _libc = ctypes.CDLL(None)
 
 
 def _cpu_clock(pid: int) -> int:
-    """It counts nanoseconds, where /proc counts ticks of a tenth of a turn."""
+    """It counts nanoseconds, where /proc counts ticks of a third of a turn."""
     clock = ctypes.c_int()
     if _libc.clock_getcpuclockid(pid, ctypes.byref(clock)):
         raise ProgramFailed(f"process {pid} has no CPU clock")
@@ -97,9 +97,10 @@ class Contender:
         cases: Sequence[Case],
         *,
         empty: bool = False,
+        turn: int = TURN,
     ) -> None:
         self.rates: list[float] = []
-        self._empty = empty
+        self._empty, self._turn = empty, turn
         self._connections = [stack.enter_context(_connect(program, target)) for _ in range(CONNECTIONS)]
         self._cases = cycle([(_request(case), Examiner(case)) for case in cases])
         self._send_reviews()
@@ -120,7 +121,7 @@ class Contender:
 
     def _send_reviews(self) -> list[tuple[Examiner, bytes]]:
         answers = []
-        for _ in range(TURN):
+        for _ in range(self._turn):
             batch = list(zip(self._connections, islice(self._cases, CONNECTIONS), strict=True))
             for connection, (request, _) in batch:
                 connection.sendall(request)
@@ -171,11 +172,17 @@ def figures() -> list[Figure]:
             for path, rule in RULES.items():
                 ours[path, pools] = Contender(stack, program, target, [c for c in mix if c.rule == rule])
         pods = [case for case in mix if case.rule == RULES["/validate/pod"]]
-        peers = {name: Contender(stack, *peer, pods, empty=True) for name, peer in started.items()}
-        contenders, rng = [*ours.values(), *peers.values()], random.Random(0)
+        peers = {
+            name: Contender(stack, *peer, pods, empty=True, turn=KOPF_TURN if name == "kopf" else TURN)
+            for name, peer in started.items()
+        }
+        # The two sizes differ least, so their turns come back to back.
+        pairs = [*([ours[path, 10], ours[path, 1000]] for path in RULES), list(peers.values())]
+        rng = random.Random(0)
         for _ in range(ROUNDS):
-            for contender in rng.sample(contenders, len(contenders)):
-                contender.take_turn()
+            for pair in rng.sample(pairs, len(pairs)):
+                for contender in rng.sample(pair, 2):
+                    contender.take_turn()
     found = [
         Figure(f"Empty {name} handler: reviews per CPU-second", round(median(peer.rates)))
         for name, peer in peers.items()

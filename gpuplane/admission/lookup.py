@@ -5,9 +5,11 @@ import logging
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
+from gpuplane.api import names
+from gpuplane.api.conditions import Condition, find_condition
 from gpuplane.api.core import NAMESPACE
 from gpuplane.api.meta import Object
-from gpuplane.api.pool import CLUSTER_GPU_POOL, GPU_POOL, Pool, PoolRef
+from gpuplane.api.pool import CLUSTER_GPU_POOL, CONFIGURED, GPU_POOL, Pool, PoolRef
 from gpuplane.kube.client import Client, Scope
 from gpuplane.kube.errors import ApiError
 from gpuplane.kube.informer import Informer
@@ -25,6 +27,15 @@ LIVE_BURST = 100
 LIVE_SECONDS = 2.0
 
 
+def is_enabled(namespace: Object | None) -> bool:
+    return namespace is not None and namespace.metadata.labels.get(names.ENABLED_LABEL) == "true"
+
+
+def misconfiguration(pool: Pool) -> Condition | None:
+    configured = find_condition(pool.status.conditions, CONFIGURED)
+    return configured if configured and configured.status == "False" else None
+
+
 class Lookup:
     """A `fresh_` method asks the API server. Past the rate limit, or on a failure, the cache answers."""
 
@@ -34,6 +45,24 @@ class Lookup:
         self.informers: list[Informer[Any]] = [*self.pools.informers, self.namespaces]
         self._client = client
         self._budget = TokenBucket(LIVE_QPS, LIVE_BURST)
+        # All that admitting a Pod needs. The objects of 1,000 pools do not stay in the processor's cache,
+        # so walking them would make a review dearer in a large cluster than in a small one.
+        self.enabled_namespaces: set[str] = set()
+        self.configured_totals: dict[str, int] = {}
+        self.namespaces.on_change(self._note_namespace)
+        self.pools.on_change(self._note_pool)
+
+    def _note_namespace(self, old: Object | None, new: Object | None) -> None:
+        if old:
+            self.enabled_namespaces.discard(old.metadata.name)
+        if new and is_enabled(new):
+            self.enabled_namespaces.add(new.metadata.name)
+
+    def _note_pool(self, old: Pool | None, new: Pool | None) -> None:
+        if old:
+            self.configured_totals.pop(old.metadata.key, None)
+        if new and not misconfiguration(new):
+            self.configured_totals[new.metadata.key] = new.status.capacity.total
 
     async def fresh_namespace(self, name: str) -> Object | None:
         return await self._live(lambda: self._client.find(NAMESPACE, name), self.namespaces.get(name))

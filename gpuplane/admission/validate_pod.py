@@ -1,13 +1,11 @@
 """`/validate/pod`: static checks only. Whether units are free right now is the scheduler's business."""
 
-from gpuplane.admission.lookup import Lookup
+from gpuplane.admission.lookup import Lookup, is_enabled, misconfiguration
 from gpuplane.admission.pod_types import NewPod
 from gpuplane.admission.review import ALLOW, Verdict
 from gpuplane.api import names
-from gpuplane.api.conditions import find_condition
-from gpuplane.api.meta import Object
 from gpuplane.api.pod_requests import pool_requests
-from gpuplane.api.pool import CONFIGURED, Pool, PoolClaim
+from gpuplane.api.pool import Pool, PoolClaim
 
 
 async def validate_pod(pod: NewPod, namespace: str, *, lookup: Lookup) -> Verdict:
@@ -20,15 +18,15 @@ async def validate_pod(pod: NewPod, namespace: str, *, lookup: Lookup) -> Verdic
         return Verdict(f"{subject} requests {listed}, but a Pod may use one pool only; keep one of them")
     [(claim, units)] = requests.items()
 
-    if not _enabled(lookup.namespaces.get(namespace)) and not _enabled(
-        await lookup.fresh_namespace(namespace)
-    ):
+    if namespace not in lookup.enabled_namespaces and not is_enabled(await lookup.fresh_namespace(namespace)):
         return Verdict(
             f"{subject} requests {claim.resource_name}, but its namespace is not enabled for GPU pools; "
             f"an administrator can run: kubectl label namespace {namespace} {names.ENABLED_LABEL}=true"
         )
 
     ref = claim.seen_from(namespace)
+    if units <= lookup.configured_totals.get(ref.key, 0):
+        return ALLOW
     pool = lookup.pools.get(ref)
     if pool is None or _refusal(pool, units):
         pool = await lookup.fresh_pool(ref)
@@ -43,13 +41,8 @@ async def validate_pod(pod: NewPod, namespace: str, *, lookup: Lookup) -> Verdic
     return ALLOW
 
 
-def _enabled(namespace: Object | None) -> bool:
-    return namespace is not None and namespace.metadata.labels.get(names.ENABLED_LABEL) == "true"
-
-
 def _refusal(pool: Pool, units: int) -> str:
-    configured = find_condition(pool.status.conditions, CONFIGURED)
-    if configured and configured.status == "False":
+    if configured := misconfiguration(pool):
         return f"{pool.ref} is not configured ({configured.reason}): {configured.message}"
     total = pool.status.capacity.total
     if 0 < total < units:

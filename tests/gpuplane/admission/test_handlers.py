@@ -151,6 +151,24 @@ async def test_a_full_pool_admits_and_an_empty_one_warns(cluster):
     }
 
 
+async def test_a_pod_that_was_admitted_is_denied_once_its_namespace_or_its_pool_is_withdrawn(cluster):
+    await cluster.add_node()
+    await cluster.add_pool("p")
+    await cluster.assign("p", 0)
+    webhook = await webhook_of(cluster)
+
+    async def admitted():
+        await cluster.settle()
+        pods = [pod("job", namespace, CLUSTER_P) for namespace in ("team-a", "team-b")]
+        return [(await review(webhook, "/validate/pod", obj))["allowed"] for obj in pods]
+
+    assert await admitted() == [True, True]
+    await cluster.client.patch(NAMESPACE, "team-b", {"metadata": {"labels": {names.ENABLED_LABEL: None}}})
+    assert await admitted() == [True, False]
+    await cluster.client.delete(CLUSTER_GPU_POOL, "p")
+    assert await admitted() == [False, False]
+
+
 async def test_a_pool_that_is_not_configured_admits_no_pod(cluster):
     await asyncio.gather(*(cluster.client.create(GPU_POOL, pool("twin", ns)) for ns in ("team-a", "team-b")))
     await cluster.settle()
