@@ -122,11 +122,12 @@ class VirtualLoop(asyncio.AbstractEventLoop):
         self, delay: float, callback: Callable[..., object], *args: Any, context: Context | None = None
     ) -> _Call:
         call = _Call(callback, args, copy_context() if context is None else context, self._when_due)
-        if delay < STRETCH_SECONDS:
-            self._schedule(call, NORMAL, delay if delay > 0 else 0)
-            return call
         when = self._now + delay
         start = when - when % STRETCH_SECONDS
+        # A near timer joins the distant ones of its stretch, or it could overtake one that is due with it.
+        if delay <= 0 or (delay < STRETCH_SECONDS and start not in self._distant):
+            self._schedule(call, NORMAL, delay if delay > 0 else 0)
+            return call
         if start not in self._distant:
             self._distant[start] = []
             opening = _Call(self._open_stretch, (start,), call.context, self._when_due)

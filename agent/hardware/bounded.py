@@ -100,6 +100,8 @@ class BoundedHardware:
             raise unforeseen(error) from error
         finally:
             timer.cancel()
+            if running.done():
+                self._finished(running)
 
     def _finished(self, running: asyncio.Future[Any]) -> None:
         if running in self._running:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from fakes.apiserver.cel import CelError, Expression
+from fakes.apiserver.lag import Lag
 from fakes.apiserver.patches import apply_patch
 from fakes.apiserver.record import decode, encode
 from fakes.apiserver.resources import Json, Resource
@@ -155,6 +156,7 @@ class Admission:
         self._all: Chain | None = None
         self._chains: dict[tuple[Resource, str, str], Chain] = {}
         self._reviews = 0
+        self._way_back = Lag(WEBHOOK_SECONDS)
 
     def reload(self) -> None:
         self._all = None
@@ -219,7 +221,7 @@ class Admission:
         review = encode({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "request": request})
         async with asyncio.timeout(webhook.config.get("timeoutSeconds", 10)):
             response: Json = decode(await service(address["path"], review))["response"]
-            await asyncio.sleep(WEBHOOK_SECONDS)
+            await self._way_back.passed()
         if response["uid"] != uid:
             raise ValueError("the response is for another request")
         return response

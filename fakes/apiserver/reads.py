@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator
 from functools import lru_cache
 
 from fakes.apiserver.filters import Filter
+from fakes.apiserver.lag import Lag
 from fakes.apiserver.storage import Storage
 from fakes.apiserver.table import Record, Table, Watcher, encode
 from fakes.apiserver.traffic import Traffic
@@ -13,6 +14,8 @@ from gpuplane.kube.transport import RawEvent, Request
 
 # Lists that were left unfinished are dropped, oldest first, past this many.
 MAX_OPEN_LISTS = 256
+# An event reaches its watchers at most this long after its write.
+WATCH_LAG_SECONDS = 0.02
 
 
 # A client watches what it has just listed, and then again and again.
@@ -34,6 +37,7 @@ class Reads:
         # Every page of one list shows the same moment.
         self._open_lists: dict[str, tuple[int, list[Record], int]] = {}
         self._tokens = 0
+        self._delivery = Lag(WATCH_LAG_SECONDS, together=WATCH_LAG_SECONDS)
 
     def page(self, table: Table, request: Request) -> bytes:
         if token := request.query.get("continue"):
@@ -60,7 +64,7 @@ class Reads:
     ) -> AsyncGenerator[list[RawEvent], None]:
         """Runs until its time is up, or until the caller takes it out of `open_watchers` and wakes it."""
         loop = asyncio.get_running_loop()
-        watcher = Watcher(_filter(table, request))
+        watcher = Watcher(_filter(table, request), self._delivery)
         table.subscribe(watcher, after=int(request.query.get("resourceVersion", 0)) or None)
         open_watchers[watcher] = None
         expired = False

@@ -1,12 +1,12 @@
 """The in-memory API server, and the transport that connects a client to it."""
 
-import asyncio
 import random
 from collections.abc import AsyncGenerator, Awaitable, Callable
 
 import msgspec
 
 from fakes.apiserver.admission import Admission, User
+from fakes.apiserver.lag import Lag
 from fakes.apiserver.reads import Reads
 from fakes.apiserver.storage import Storage
 from fakes.apiserver.table import Table, Watcher
@@ -17,7 +17,6 @@ from gpuplane.clock import Clock
 from gpuplane.kube.errors import ApiError, Unreachable, api_error
 from gpuplane.kube.transport import RawEvent, Request
 
-# Not zero, so that requests overlap and race as they do on a network.
 LATENCY_SECONDS = 0.002
 
 
@@ -37,6 +36,7 @@ class ApiServer:
         self.on_write: Callable[[User, Request], None] | None = None
         # By user name.
         self.traffic: dict[str, Traffic] = {}
+        self.latency = Lag(LATENCY_SECONDS)
         self._reads = Reads(self.storage)
         self._writes = Writes(self.storage, self.admission, clock=clock, rng=rng)
         self.storage.put(namespaces, NAMESPACE.manifest("default", metadata={"uid": "default"}), None)
@@ -101,7 +101,7 @@ class MemoryTransport:
         self._connected = True
 
     async def send(self, request: Request) -> bytes:
-        await asyncio.sleep(LATENCY_SECONDS)
+        await self._server.latency.passed()
         if self._failures or not self._connected:
             self._check_connection()
         if request.verb == "get":

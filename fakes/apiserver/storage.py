@@ -48,7 +48,7 @@ class Storage:
             for owner in owners:
                 self._dependents.setdefault(owner["uid"], {})[table, key] = None
             if owners[0]["uid"] not in self._live_uids:
-                self._collect(table, obj)
+                self._collect(table, decode(raw))
         return raw
 
     def put_status(self, table: Table, old: Record, parts: Parts, status: Any) -> bytes:

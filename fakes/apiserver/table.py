@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from fakes.apiserver.filters import FIELD, Filter
+from fakes.apiserver.lag import Lag
 from fakes.apiserver.record import Parts
 from fakes.apiserver.record import Record as Record
 from fakes.apiserver.record import decode as decode
@@ -29,10 +30,11 @@ class Change(msgspec.Struct, frozen=True, gc=False):
 
 
 class Watcher:
-    __slots__ = ("events", "filter", "waiter")
+    __slots__ = ("events", "filter", "lag", "waiter")
 
-    def __init__(self, filter: Filter) -> None:
+    def __init__(self, filter: Filter, lag: Lag) -> None:
         self.filter = filter
+        self.lag = lag
         self.events: list[RawEvent] = []
         self.waiter: asyncio.Future[None] | None = None
 
@@ -50,8 +52,8 @@ class Watcher:
             self.events.append(("DELETED", change.old.parts().at(change.version)))
         else:
             return
-        if self.waiter:
-            self.wake()
+        if self.waiter and len(self.events) == 1:
+            self.lag.release(self.waiter)
 
     def wake(self) -> None:
         waiter, self.waiter = self.waiter, None

@@ -20,14 +20,16 @@ def referent(reference: Any) -> Any:
     return reference._obj if hasattr(reference, "_obj") else reference.contents
 
 
-# By the id of each handle that `_numbered` has made.
+# The handles that `_numbered` has made, and their numbers by their ids. Threads may race to make one, and
+# the loser's id must not pass to another object.
+_HANDLES: list[Any] = []
 _NUMBERS: dict[int, int] = {}
 
 
 @cache
 def _numbered(pointer_type: Any, number: int) -> Any:
     """All machines share these, and each reads the number in its own table."""
-    handle = pointer_type.from_buffer_copy(ctypes.c_void_p(number))
+    _HANDLES.append(handle := pointer_type.from_buffer_copy(ctypes.c_void_p(number)))
     _NUMBERS[id(handle)] = number
     return handle
 

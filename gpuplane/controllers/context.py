@@ -10,6 +10,7 @@ from gpuplane.api.model import Model
 from gpuplane.api.pool import Pool, PoolRef
 from gpuplane.controllers.cache import Cache
 from gpuplane.controllers.settings import ControllerSettings
+from gpuplane.controllers.sharing import share_parts
 from gpuplane.kube.client import Client
 from gpuplane.kube.events import EventRecorder
 from gpuplane.kube.informer import Handler
@@ -37,6 +38,10 @@ class Context:
 
     async def patch_device(self, device: Device, **metadata: dict[str, Any]) -> Device:
         written = await self.client.patch_unchanged(GPU_DEVICE, device.metadata, {"metadata": metadata})
+        return self.remember_device(written)
+
+    def remember_device(self, written: Device) -> Device:
+        share_parts(written)
         return self.cache.devices.remember(written)
 
     async def write_device_status(

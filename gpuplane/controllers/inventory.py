@@ -84,7 +84,7 @@ class Inventory:
         if taker:
             fields["annotations"] = {taker.annotation: taker.name}
         manifest = GPU_DEVICE.manifest(name, metadata=fields)
-        self._context.cache.devices.remember(await self._context.client.create(GPU_DEVICE, manifest))
+        self._context.remember_device(await self._context.client.create(GPU_DEVICE, manifest))
 
     async def _describe(
         self, device: Device, node: Node, gpu: GpuReport | None, report: Report | None
@@ -142,6 +142,7 @@ def _same_own_fields(old: Device, new: Device) -> bool:
     before, after = old.status, new.status
     return (
         _own_status(before) == _own_status(after)
+        and (before.state is after.state or after.with_state() is after)
         and old.metadata.labels == new.metadata.labels
         and find_condition(before.conditions, HEALTHY) == find_condition(after.conditions, HEALTHY)
         and find_condition(before.conditions, RESTORED) == find_condition(after.conditions, RESTORED)

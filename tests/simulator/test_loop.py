@@ -31,6 +31,15 @@ def test_near_and_distant_timers_all_fire_on_time(sleepers):
     run_virtually(run_together(*map(sleep_through, sleepers)))
 
 
+async def test_a_timer_set_later_does_not_overtake_one_that_is_due_with_it():
+    loop, fired = asyncio.get_running_loop(), []
+    loop.call_at(5, fired.append, "first")
+    await asyncio.sleep(2)
+    loop.call_at(5, fired.append, "second")
+    await asyncio.sleep(10)
+    assert fired == ["first", "second"]
+
+
 async def test_a_blocking_call_gives_its_result_or_its_error():
     assert await asyncio.to_thread(divmod, 7, 2) == (3, 1)
     with pytest.raises(ZeroDivisionError):

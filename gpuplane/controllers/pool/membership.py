@@ -166,6 +166,8 @@ def _is_bystander(device: Device | None) -> bool:
     status = device.status
     return not (
         status.pool_ref
+        or status.pool_uid
+        or status.member_uuid
         or status.last_pool_ref
         or status.auto_attach
         or status.paused
