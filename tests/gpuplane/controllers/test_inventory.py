@@ -156,6 +156,6 @@ async def test_a_gpu_that_cannot_be_identified_leaves_the_inventory_incomplete(c
 async def test_a_free_devices_status_is_put_right_after_another_has_written_it(cluster, damage):
     await cluster.add_node(gpus=1)
     before = cluster.device(0)
-    await cluster.admin.patch(GPU_DEVICE, before.metadata.name, {"status": damage}, subresource="status")
+    await cluster.client.patch(GPU_DEVICE, before.metadata.name, {"status": damage}, subresource="status")
     await cluster.settle()
     assert cluster.device(0).status == before.status
