@@ -13,14 +13,16 @@ from agent.hardware import permissions
 from agent.hardware.backends import HardwareBackend, Site
 from agent.hardware.host import HostFiles, MountedHost
 from agent.hardware.interface import Gpu, HardwareEvent, Kernel, Locality, Partition, Survey
+from agent.hardware.nvml_busy import DRIVER, EVENTS, TOPOLOGY, Alone, Subject
 from agent.hardware.nvml_card import Cards
 from agent.hardware.nvml_damage import damage
 from agent.hardware.nvml_errors import explain, optional, unless
 from agent.hardware.nvml_events import EventListener, Pump, ThreadPump
 from agent.hardware.nvml_library import NvmlLibrary
 from agent.hardware.nvml_mig import MigGpu
+from agent.hardware.nvml_session import Session
 from agent.hardware.nvml_topology import read_localities
-from agent.obstacle import Obstacle, not_responding, unforeseen
+from agent.obstacle import Obstacle, unforeseen
 from gpuplane.api.device import Hardware, MigPlace
 from gpuplane.api.node_state import Problem
 
@@ -28,13 +30,7 @@ log = logging.getLogger(__name__)
 
 MODULE_VERSION = "/sys/module/nvidia/version"
 
-_DRIVER, _EVENTS, _TOPOLOGY = "driver", "events", "topology"
 _NOWHERE = Locality()
-_NOT_HELD = (
-    pynvml.NVML_ERROR_UNINITIALIZED,
-    pynvml.NVML_ERROR_DRIVER_NOT_LOADED,
-    pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH,
-)
 
 
 def open_hardware(arguments: str, site: Site) -> HardwareBackend:
@@ -43,24 +39,6 @@ def open_hardware(arguments: str, site: Site) -> HardwareBackend:
     library = NvmlLibrary(site.host_root, site.driver_roots)
     hardware = NvmlHardware(pynvml, MountedHost(site.host_root), library)
     return HardwareBackend(hardware, permissions.device_access, permissions.mig_privilege)
-
-
-class _Alone:
-    """Marks the subject of a call as busy. It is a class, as a generator would cost more than most calls."""
-
-    __slots__ = ("_busy", "_subject")
-
-    def __init__(self, busy: set[int | str], subject: int | str) -> None:
-        self._busy = busy
-        self._subject = subject
-
-    def __enter__(self) -> None:
-        if self._subject in self._busy:
-            raise not_responding("the driver" if self._subject == _DRIVER else "the GPU")
-        self._busy.add(self._subject)
-
-    def __exit__(self, *_: object) -> None:
-        self._busy.discard(self._subject)
 
 
 class NvmlHardware:
@@ -73,17 +51,13 @@ class NvmlHardware:
         self, nvml: Any, host: HostFiles, library: NvmlLibrary | None = None, pump: Pump | None = None
     ) -> None:
         self._nvml = nvml
-        self._library = library
         self._host = host
-        self._open = self._start_anew = False
-        # NVML counts its openings, and lets go of the driver only when each has been shut down.
-        self._openings = 0
-        self._session = 0
+        self._session = Session(nvml, library)
+        self._start_anew = False
         self._cards = Cards(nvml, host)
         self._listener = EventListener(nvml, pump or ThreadPump(), lambda: self._cards)
         self._localities: tuple[list[str], dict[str, Locality]] = [], {}
-        # Indices, UUIDs and the names above.
-        self._busy: set[int | str] = set()
+        self._busy: set[Subject] = set()
         self._surveys = 0
 
     def listen(self, deliver: Callable[[HardwareEvent], None] | None) -> None:
@@ -98,7 +72,7 @@ class NvmlHardware:
             self._host.read(host_facts.BOOT_ID), toolkit_problem=host_facts.toolkit_problem(self._host)
         )
         try:
-            with _Alone(self._busy, _DRIVER):
+            with Alone(self._busy, DRIVER):
                 version, count = self._start()
         except Obstacle as obstacle:
             return survey._replace(driver_problem=obstacle.problem)
@@ -135,7 +109,7 @@ class NvmlHardware:
             driver_version=version,
             unreadable=max(0, count - len(gpus)),
             gpus=tuple(sorted(placed, key=lambda gpu: gpu.hardware.pci.address)),
-            session=self._session,
+            session=self._session.number,
             all_heard=len(self._listener.heard) == count,
         )
 
@@ -170,7 +144,7 @@ class NvmlHardware:
                 gpu.clear(mig_enabled=mig_enabled)
 
     def close(self) -> None:
-        with _Alone(self._busy, _DRIVER):
+        with Alone(self._busy, DRIVER):
             if code := self._shut_down():
                 raise explain(code, "closing NVML failed")
 
@@ -184,7 +158,7 @@ class NvmlHardware:
     @contextmanager
     def _working_on(self, uuid: str, doing: str) -> Iterator[MigGpu]:
         look_up = partial(self._cards.handle_of, uuid)
-        with _Alone(self._busy, uuid):
+        with Alone(self._busy, uuid):
             try:
                 yield MigGpu(self._nvml, look_up, self._cards.profiles_of(uuid), partial(self._unheard, uuid))
             except pynvml.NVMLError as error:
@@ -205,24 +179,18 @@ class NvmlHardware:
                 deliver(HardwareEvent())
 
     def _listen_to(self, uuids: Sequence[str]) -> None:
-        with suppress(Obstacle), _Alone(self._busy, _EVENTS):
+        with suppress(Obstacle), Alone(self._busy, EVENTS):
             self._listener.listen_to(uuids)
 
     def _start(self, *, again: bool = True) -> tuple[str, int]:
         """The driver's version and its count of GPUs. One failed call is no reason to withdraw them all."""
-        if self._start_anew and self._busy == {_DRIVER}:
+        if self._start_anew and self._busy == {DRIVER}:
             self._shut_down()
         try:
-            if not self._open:
-                if self._library:
-                    self._library.load()
-                self._nvml.nvmlInit()
-                self._open = True
-                self._openings += 1
-                self._session += 1
+            self._session.open()
             return self._nvml.nvmlSystemGetDriverVersion(), self._nvml.nvmlDeviceGetCount()
         except pynvml.NVMLError as error:
-            if self._busy == {_DRIVER}:
+            if self._busy == {DRIVER}:
                 self._shut_down()
             if again:
                 return self._start(again=False)
@@ -232,27 +200,19 @@ class NvmlHardware:
         """Returns NVML's error, if it may still hold the driver."""
         self._listen_to(())
         self._cards, self._localities = Cards(self._nvml, self._host), ([], {})
-        self._open = self._start_anew = False
-        while self._openings:
-            try:
-                self._nvml.nvmlShutdown()
-            except pynvml.NVMLError as error:
-                if error.value not in _NOT_HELD:
-                    return int(error.value)
-            self._openings -= 1
-        self._listener.leaked = False
-        if self._library:
-            self._library.unload()
-        return 0
+        self._start_anew = False
+        if not (code := self._session.close()):
+            self._listener.leaked = False
+        return code
 
     def _examine(self, index: int, *, again: bool = True) -> tuple[str, Any, Gpu | Problem]:
         """Its UUID and its handle, as far as they can be had, and the GPU or else why it does not answer."""
         nvml, uuid = self._nvml, ""
         try:
-            with _Alone(self._busy, index):
+            with Alone(self._busy, index):
                 handle = nvml.nvmlDeviceGetHandleByIndex(index)
                 uuid = nvml.nvmlDeviceGetUUID(handle)
-            with _Alone(self._busy, uuid):
+            with Alone(self._busy, uuid):
                 mode = unless(pynvml.NVML_ERROR_NOT_SUPPORTED, nvml.nvmlDeviceGetMigMode, handle)
                 card = self._cards.describe(handle, uuid, mig_capable=mode is not None)
                 mig_enabled = mode is not None and mode[0] == pynvml.NVML_DEVICE_MIG_ENABLE
@@ -275,6 +235,6 @@ class NvmlHardware:
 
     def _read_localities(self, handles: dict[str, tuple[Any, str]]) -> dict[str, Locality]:
         if list(handles) != self._localities[0]:
-            with suppress(Obstacle), _Alone(self._busy, _TOPOLOGY):
+            with suppress(Obstacle), Alone(self._busy, TOPOLOGY):
                 self._localities = list(handles), read_localities(self._nvml, self._host, handles)
         return self._localities[1]
