@@ -131,9 +131,14 @@ def _expectation_line(result: ExpectationResult) -> str:
 
 
 def _wait_text(wait: QueueWait) -> str:
-    figures = {"p50": wait.p50, "p95": wait.p95, "p99": wait.p99, "longest": wait.max}
-    text = ", ".join(f"{name} {_length(seconds)}" for name, seconds in figures.items())
+    titles = {"p50": "p50", "p95": "p95", "p99": "p99", "max": "longest"}
+    text = ", ".join(f"{title} {_length(wait.figure(name))}" for name, title in titles.items())
     return f"{text}; {wait.waiting:,} still waiting" if wait.waiting else text
+
+
+def _rank(wait: QueueWait) -> tuple[bool, int]:
+    # Waits of under a second are no queue, and must not shuffle the scenario's order.
+    return "p95" in wait.never, int(wait.p95)
 
 
 def _pool_table(report: Report) -> Table:
@@ -143,8 +148,7 @@ def _pool_table(report: Report) -> Table:
         table.add_column(title, justify="right")
     if (hidden := len(report.pools) - SHOWN_POOLS) > 0:
         table.caption = f"and {hidden:,} more pools; --json has them all"
-    # Waits of under a second are no queue, and must not shuffle the scenario's order.
-    by_wait = sorted(report.pools.items(), key=lambda item: -int(item[1].queue_wait.p95))
+    by_wait = sorted(report.pools.items(), key=lambda item: _rank(item[1].queue_wait), reverse=True)
     for name, pool in by_wait[:SHOWN_POOLS]:
         scope = "namespace" if pool.namespace else "cluster"
         table.add_row(
@@ -153,7 +157,7 @@ def _pool_table(report: Report) -> Table:
             Text(pool.unit),
             *(f"{units:,}" for units in (pool.total, pool.used, pool.peak_used)),
             f"{pool.utilisation:.0%}",
-            _length(pool.queue_wait.p95) if pool.queue_wait.pods else "-",
+            _length(pool.queue_wait.figure("p95")) if pool.queue_wait.pods else "-",
         )
     return table
 

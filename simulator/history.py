@@ -42,6 +42,8 @@ class FleetMap(msgspec.Struct, rename="camel"):
 
 class History(msgspec.Struct, rename="camel"):
     description: str
+    # What of the user's manifests was left out, or may not mean what they think.
+    notes: tuple[str, ...]
     phases: list[tuple[float, str]]
     # From the first Pod's submission until the run's work is over. None without Pods.
     workload: tuple[float, float] | None

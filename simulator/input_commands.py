@@ -77,7 +77,7 @@ def alibaba(
         _write(files, force=force, inputs=[pods, *filter(None, [nodes])])
     except ScenarioError as error:
         fail(error, 2)
-    days = (max(map(replay.end_of, jobs)) - min(job.start for job in jobs)) / 86400
+    days = max(map(replay.end_of, jobs)) / 86400
     widest = max(shape.gpus for shape in fleet)
     with results():
         typer.echo(
@@ -89,12 +89,15 @@ def alibaba(
             typer.echo(f"Jobs that cannot run, as they need more GPUs than its largest node: {too_wide:,}.")
         if fleet.total() * days > SLOW_NODE_DAYS:
             typer.echo("So many nodes over so many days take long to replay; --gpus makes the fleet smaller.")
-        typer.echo(f"Replay it with: gpuplane sim run {shlex.quote(str(scenario))}")
+        argument = f"./{scenario}" if str(scenario).startswith("-") else str(scenario)
+        typer.echo(f"Replay it with: gpuplane sim run {shlex.quote(argument)}")
 
 
 def _write(files: dict[Path, str], *, force: bool, inputs: list[Path]) -> None:
     try:
         for path in files:
+            if path.parent.exists() and not path.parent.is_dir():
+                raise ScenarioError(f"--dir {path.parent}: is a file; give a folder")
             if path.exists() and any(path.samefile(source) for source in inputs):
                 raise ScenarioError(f"{path} is the file to convert; give another --dir")
             if not force and (path.exists() or path.is_symlink()):

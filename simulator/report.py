@@ -26,6 +26,12 @@ class QueueWait(msgspec.Struct, frozen=True):
     p95: float = 0
     p99: float = 0
     max: float = 0
+    # The figures that fall on a Pod that never started, and so only tell how long the run went on.
+    never: tuple[str, ...] = ()
+
+    def figure(self, name: str) -> float | None:
+        """`p50`, `p95`, `p99` or `max`. None for never."""
+        return None if name in self.never else float(getattr(self, name))
 
 
 class FaultResult(msgspec.Struct, rename="camel"):

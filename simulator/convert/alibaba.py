@@ -20,7 +20,9 @@ def read_jobs(path: Path) -> tuple[list[Job], int]:
     jobs = [job for job in rows if job]
     if not jobs:
         raise ScenarioError(f"{path}: no row has a num_gpu above 0")
-    return jobs, len(rows) - len(jobs)
+    # Or a part of the trace would replay the idle months before it.
+    first = min(job.start for job in jobs)
+    return [job._replace(start=job.start - first) for job in jobs], len(rows) - len(jobs)
 
 
 def _job(row: Row) -> Job | None:

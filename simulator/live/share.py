@@ -14,7 +14,7 @@ from gpuplane.api import names
 from gpuplane.api.core import Taint
 from gpuplane.api.pool import DeviceRules, DeviceSelector, PoolRef, PoolSpec
 from gpuplane.api.selectors import LabelSelector
-from simulator.scenario.plan import ZONE_LABEL, Plan, PlannedNode, PlannedPod
+from simulator.scenario.plan import PLATFORM_LABELS, ZONE_LABEL, Plan, PlannedNode, PlannedPod
 from simulator.scenario.pod_format import REQUIRED
 from simulator.scenario.source import quoted
 
@@ -24,8 +24,8 @@ SHARD_LABEL = f"{PREFIX}shard"
 FAKE_TAINT = Taint(f"{PREFIX}fake", "NoSchedule", "true")
 
 # Topology spread counts tainted nodes too, so under the usual keys a fake node would be an empty zone
-# or host that the cluster's own Pods have to wait for.
-_STAND_INS = {ZONE_LABEL: f"{PREFIX}zone", HOSTNAME_LABEL: f"{PREFIX}hostname"}
+# or host that the cluster's own Pods have to wait for. And its DaemonSets for Linux would count it.
+_STAND_INS = {key: PREFIX + key.partition("/")[2] for key in (ZONE_LABEL, HOSTNAME_LABEL, *PLATFORM_LABELS)}
 _NO_LOAD_BALANCER = "node.kubernetes.io/exclude-from-external-load-balancers"
 
 
@@ -110,10 +110,10 @@ def _deal(plan: Plan, weights: dict[PoolRef, Counter[int]]) -> Iterator[tuple[Pl
     load: Counter[tuple[str, int]] = Counter()
     for pod in plan.pods:
         pool = pod.pool.name
-        if pod.template and pool not in by_name:
+        if pod.template and (foreign := [c.name for c in pod.template.requests() if c.name not in by_name]):
             raise pod.template.manifest.error(
                 "",
-                f"requests the pool {quoted(pool)}, which is not the scenario's; "
+                f"requests the pool {quoted(foreign[0])}, which is not the scenario's; "
                 "with --kubeconfig, a run keeps away from the cluster's own pools",
             )
         _, taker = min(

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 from gpuplane.api.core import Pod
 from gpuplane.api.pod_requests import pool_requests
@@ -10,6 +11,7 @@ from simulator.report import QueueWait
 
 # Less is the time that any Pod takes to be admitted and bound. As a queue, each would be a spike.
 QUEUED_SECONDS = 1.0
+PERCENTILES = {"p50": 50, "p95": 95, "p99": 99, "max": 100}
 
 
 @dataclass(slots=True)
@@ -70,15 +72,16 @@ def _end(stay: Stay, now: float) -> bool:
 
 
 def queue_wait(stays: Sequence[Stay], now: float) -> QueueWait:
-    """Percentiles by nearest rank, so each is the wait of some Pod."""
+    """Percentiles by nearest rank. A Pod that still waits ranks last, however late it came."""
     if not stays:
         return QueueWait()
-    left = [stay.left_queue() for stay in stays]
-    waits = sorted((now if at is None else at) - stay.submitted for stay, at in zip(stays, left, strict=True))
-    p50, p95, p99, most = (
-        round(waits[math.ceil(len(waits) * percent / 100) - 1], 3) for percent in (50, 95, 99, 100)
-    )
-    return QueueWait(len(waits), left.count(None), p50, p95, p99, most)
+    over = sorted(left - stay.submitted for stay in stays if (left := stay.left_queue()) is not None)
+    so_far = sorted(now - stay.submitted for stay in stays if stay.left_queue() is None)
+    waits = list(accumulate([*over, *so_far], max))
+    ranks = {name: math.ceil(len(waits) * percent / 100) for name, percent in PERCENTILES.items()}
+    p50, p95, p99, most = (round(waits[rank - 1], 3) for rank in ranks.values())
+    never = tuple(name for name, rank in ranks.items() if rank > len(over))
+    return QueueWait(len(waits), len(so_far), p50, p95, p99, most, never)
 
 
 def queue_changes(stays: Iterable[Stay]) -> Iterator[tuple[float, int]]:

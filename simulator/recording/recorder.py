@@ -1,6 +1,7 @@
 """Takes in the changes of a run, on virtual time or in a real cluster, and completes its report."""
 
 import asyncio
+import math
 from collections.abc import Iterable, Iterator, Mapping
 
 from fakes.apiserver.storage import Storage
@@ -99,6 +100,7 @@ class Recorder:
         }
         return History(
             description=self._plan.document.scenario.description,
+            notes=self._plan.notes,
             phases=self._phases,
             workload=period,
             gpus={name: series.curve() for name, series in counts.items()},
@@ -117,9 +119,11 @@ class Recorder:
         self._busy.take_count(now)
 
     def _workload(self) -> tuple[float, float] | None:
-        if not self._stays.all:
+        if not (stays := self._stays.all):
             return None
-        return min(stay.submitted for stay in self._stays.all), self._work_ended or self.now()
+        # Once the last Pod has ended, the wait for the cluster to settle would only dilute the use of pools.
+        last = max(math.inf if stay.ended is None else stay.ended for stay in stays)
+        return min(stay.submitted for stay in stays), min(last, self._work_ended or self.now())
 
     def _pool_histories(self, pools: Iterable[str]) -> Iterator[tuple[str, PoolHistory]]:
         by_pool = self._stays.by_pool()

@@ -13,7 +13,7 @@ from simulator.scenario.document import Document
 from simulator.scenario.manifest_files import Manifest, Metadata, files_under, manifests_in
 from simulator.scenario.reader import Partial
 from simulator.scenario.source import ScenarioError, printable, quoted
-from simulator.scenario.templates import POD_KINDS, Template, read_template
+from simulator.scenario.templates import PLAIN_GPU, POD_KINDS, Template, read_template
 
 # Where kubectl puts an object that names no namespace.
 DEFAULT_NAMESPACE = "default"
@@ -143,7 +143,9 @@ class Manifests:
         if template.idle:
             self.note(manifest, f"skipped, as the {manifest.kind} is finished or suspended")
         elif not template.requests():
-            self.note(manifest, f"skipped, as the {manifest.kind} requests no pool")
+            hint = f"; to turn its {PLAIN_GPU} to one, make it the `template` of a workload with a `pool`"
+            why = f"skipped, as the {manifest.kind} requests no pool"
+            self.note(manifest, why + hint if PLAIN_GPU in template.unserved() else why)
         else:
             self.templates.append(template)
 

@@ -25,6 +25,8 @@ from simulator.scenario.workloads import Workloads, slug
 
 ZONES = 3
 ZONE_LABEL = "topology.kubernetes.io/zone"
+# Every real kubelet sets these, and many manifests select by them.
+PLATFORM_LABELS = {"kubernetes.io/os": "linux", "kubernetes.io/arch": "amd64"}
 # Where the Pods of a ClusterGPUPool run, unless their workload names a namespace.
 SHARED_NAMESPACE = DEFAULT_NAMESPACE
 
@@ -78,7 +80,7 @@ def make_plan(document: Document, seed: int | None = None) -> Plan:
     models, manifests = models_of(document), Manifests(document)
     nodes = list(_nodes(document, models))
     pools = list(_pools(document, manifests, models, nodes, seed))
-    pods = Workloads(document, manifests, {pool.ref.name: pool.ref for pool in pools}, seed).pods()
+    pods = Workloads(document, manifests, {pool.ref: pool.spec for pool in pools}, seed).pods()
     used = dict.fromkeys([*(pool.ref.namespace for pool in pools), *(pod.namespace for pod in pods)])
     disabled = [name for name, enabled in manifests.namespaces.items() if not enabled and name in used]
     notes = (
@@ -117,7 +119,7 @@ def _nodes(document: Document, models: Models) -> Iterator[PlannedNode]:
                 f"past the limit of {format.MAX_NODES:,} nodes or {format.MAX_FLEET_GPUS:,} GPUs in all",
             )
         for _ in range(entry.nodes):
-            labels = {ZONE_LABEL: f"zone-{number % ZONES}", **entry.labels}
+            labels = {ZONE_LABEL: f"zone-{number % ZONES}", **PLATFORM_LABELS, **entry.labels}
             yield PlannedNode(f"node-{number:05d}", model, entry.gpus_per_node, labels, models[model])
             number += 1
 

@@ -46,6 +46,7 @@ class _Toleration(Partial, frozen=True):
 
 class _Term(Partial, frozen=True):
     match_expressions: tuple[Requirement, ...] = ()
+    match_fields: tuple[Partial, ...] = ()
 
 
 class _Terms(Partial, frozen=True):
@@ -54,6 +55,16 @@ class _Terms(Partial, frozen=True):
 
 class _NodeAffinity(Partial, frozen=True):
     required: _Terms | None = msgspec.field(default=None, name=REQUIRED)
+
+    @property
+    def terms(self) -> tuple[_Term, ...]:
+        return self.required.node_selector_terms if self.required else ()
+
+    def by_labels(self) -> "_NodeAffinity":
+        """Without the names of real nodes. A term that had nothing else lets the Pod go anywhere."""
+        if not self.required or any(term.match_fields and not term.match_expressions for term in self.terms):
+            return _NodeAffinity()
+        return _NodeAffinity(_Terms(tuple(_Term(term.match_expressions) for term in self.terms)))
 
 
 class _PodAffinity(Partial, frozen=True):

@@ -85,8 +85,8 @@ class Template(NamedTuple):
                 spec.scheduler_name,
             )
         )
-        if spec.affinity.node_affinity.required:
-            body["affinity"] = {"nodeAffinity": msgspec.to_builtins(spec.affinity.node_affinity)}
+        if (affinity := spec.affinity.node_affinity.by_labels()).required:
+            body["affinity"] = {"nodeAffinity": msgspec.to_builtins(affinity)}
         return body
 
     def unserved(self) -> list[str]:
@@ -137,6 +137,7 @@ def _servable(container: Container) -> Container:
 def _unmodelled(spec: PodSpec) -> Iterator[str]:
     strict = any(spread.when_unsatisfiable == "DoNotSchedule" for spread in spec.topology_spread_constraints)
     for field, present in (
+        ("matchFields", any(term.match_fields for term in spec.affinity.node_affinity.terms)),
         ("podAffinity", spec.affinity.pod_affinity.required),
         ("podAntiAffinity", spec.affinity.pod_anti_affinity.required),
         ("topologySpreadConstraints", strict),

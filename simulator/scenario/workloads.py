@@ -9,7 +9,7 @@ from random import Random
 from typing import NamedTuple
 
 from fakes.kubelet.runtime import RUN_SECONDS
-from gpuplane.api.pool import PoolRef
+from gpuplane.api.pool import PoolRef, PoolSpec, Unit
 from simulator.scenario.distributions import draw
 from simulator.scenario.document import Document
 from simulator.scenario.durations import MAX_SECONDS
@@ -38,10 +38,13 @@ def slug(text: str) -> str:
 
 
 class Workloads:
-    def __init__(self, document: Document, manifests: Manifests, refs: dict[str, PoolRef], seed: int) -> None:
+    def __init__(
+        self, document: Document, manifests: Manifests, pools: dict[PoolRef, PoolSpec], seed: int
+    ) -> None:
         self._document = document
         self._manifests = manifests
-        self._refs = refs
+        self._pools = pools
+        self._refs = {ref.name: ref for ref in pools}
         self._seed = seed
 
     def pods(self) -> list[PlannedPod]:
@@ -64,6 +67,7 @@ class Workloads:
 
         for template in templates:
             self._manifests.note_unmodelled(template)
+            self._note_endless_job(template)
             if not _has_own_name(template):
                 pod = _pod_from(template, _stem(template))
                 add("manifests", repeat(pod, min(template.pods, MAX_PODS + 1)))
@@ -71,6 +75,23 @@ class Workloads:
             place = f"workloads[{index}]"
             add(place, self._traced(place, entry) if entry.trace else self._described(place, entry))
         return sorted(pods, key=lambda pod: pod.start)
+
+    def _note_endless_job(self, template: Template) -> None:
+        if template.manifest.kind == "Job" and RUN_SECONDS not in template.seconds:
+            self._manifests.note(
+                template.manifest,
+                f"the Job's Pods never end here; give them the annotation {RUN_SECONDS}, "
+                "or a workload's `duration`",
+            )
+
+    def _note_shared_cards(self, template: Template, refs: list[PoolRef]) -> None:
+        resources = (self._pools[ref].resource for ref in refs)
+        if PLAIN_GPU in template.unserved() and any(
+            resource.unit is Unit.MIG or resource.slices_per_unit > 1 for resource in resources
+        ):
+            self._manifests.note(
+                template.manifest, f"each {PLAIN_GPU} becomes one unit of the pool, which is not a whole card"
+            )
 
     def _unknown_pool(self, name: str) -> str:
         hint = f"the nearest is {nearest(name, self._refs)!r}" if self._refs else "it has no `pools`"
@@ -128,6 +149,7 @@ class Workloads:
         aimed = [(template, entry.namespace)]
         if entry.pool:
             refs = self._matching(place, entry.pool)
+            self._note_shared_cards(template, refs)
             aimed = [(template.for_pool(ref.claim), entry.namespace or ref.namespace) for ref in refs]
         if not aimed[0][0].requests():
             raise document.error(
@@ -136,6 +158,8 @@ class Workloads:
                 f"or one of {PLAIN_GPU} and this workload a `pool`",
             )
         self._manifests.note_unmodelled(aimed[0][0])
+        if entry.duration is None:
+            self._note_endless_job(template)
         pods = [_pod_from(each, _stem(template), namespace) for each, namespace in aimed]
         if entry.pool or entry.namespace or template.metadata.namespace or not pods[0].pool.namespace:
             return pods

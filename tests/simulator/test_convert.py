@@ -87,3 +87,16 @@ def test_nothing_is_replaced_without_force(convert, tmp_path):
 def test_a_bad_file_names_its_line_and_nothing_is_written(convert, tmp_path, pods, expected):
     done = convert(pods=pods)
     assert done.exit_code == 2 and expected in done.stderr and not (tmp_path / "out").exists()
+
+
+def test_a_late_part_of_the_trace_starts_at_once(convert, converted):
+    header, _, *later = PODS.splitlines()
+    convert(pods="\n".join([header, *later]))
+    assert [(p.start, p.duration) for p in converted().pods] == [(0, 300), (100, 100), (600, 0)]
+
+
+def test_the_suggested_command_names_a_file_and_a_file_is_no_folder(convert, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert convert("--dir=-n").stdout.endswith("gpuplane sim run ./-n/scenario.yaml\n")
+    refused = convert("--dir=pods.csv")
+    assert refused.exit_code == 2 and "is a file; give a folder" in refused.stderr

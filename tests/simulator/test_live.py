@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -52,7 +53,7 @@ OWN_MANIFESTS = """
     nodeName: node-00000
     priorityClassName: absent
     serviceAccountName: absent
-    nodeSelector: {topology.kubernetes.io/zone: zone-1}
+    nodeSelector: {topology.kubernetes.io/zone: zone-1, kubernetes.io/os: linux}
     containers: [{name: a, image: a, resources: {limits: {cluster.gpu.deckhouse.io/own: 2, memory: 1Gi}}}]
 - {<<: *pod, metadata: {name: picky}, spec: {<<: *spec, nodeSelector: {rack: none}}}
 - {<<: *pod, metadata: {name: outside, namespace: closed}}
@@ -180,9 +181,18 @@ def test_a_folder_in_use_or_with_someones_kubeconfig_is_left_alone(lab, tmp_path
 def test_a_guest_has_the_simulators_outcome_and_leaves_the_cluster_as_it_was(lab, write, run):
     before = lab.inventory()
     write(OWN_MANIFESTS, "own.yaml")
-    output, errors, status = finished(*lab.visit(write(GUEST)))
+    page = write("", "report.html")
+    output, errors, status = finished(*lab.visit(write(GUEST)), "--html", page)
     assert status == 0 and "priorityClassName is not modelled" in errors, errors
     real, simulated = json.loads(output), json.loads(run(GUEST).to_json())
+    shown = json.loads(re.search(r'type="application/json"[^>]*>(.*?)</script>', page.read_text())[1])
+    history = shown.pop("history")
+    assert shown == real and history["fleet"]["gpus"] == [4, 4, 4, 4, 2]
+    assert (
+        history["fleet"]["states"] == ["Assigned", "Ready"]
+        and history["gpus"]["assigned"]["values"][-1] == 16
+    )
+    assert history["pools"]["wide"]["used"]["values"][-1] == 10 and real["peakGpusInUse"] >= 14
     for report in (real, simulated):
         for pool in report["pools"].values():
             del pool["peakUsed"], pool["namespace"], pool["utilisation"]
@@ -208,7 +218,7 @@ async def test_guest_nodes_are_marked_and_an_interrupt_removes_them(lab, write):
         nodes = lab.get("nodes", "-l", RUN_LABEL)
         assert [FAKE_TAINT.key in str(node["spec"]["taints"]) for node in nodes] == [True, True]
         assert (
-            not {"kubernetes.io/hostname", "topology.kubernetes.io/zone"}
+            not {"kubernetes.io/hostname", "topology.kubernetes.io/zone", "kubernetes.io/os"}
             & nodes[0]["metadata"]["labels"].keys()
         )
         _, errors, status = finished(*lab.visit(scenario))

@@ -7,8 +7,10 @@ import yaml
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from fakes.kubelet.runtime import RUN_SECONDS
 from simulator.actors import pod_manifest
 from simulator.live.share import PREFIX, Shard, confine_pod, share_of
+from simulator.scenario.pod_format import REQUIRED
 from simulator.scenario.source import ScenarioError
 
 FLEET = "fleet: [{model: L4, nodes: 2, gpusPerNode: 4}]\n"
@@ -133,6 +135,7 @@ def test_a_dump_of_a_cluster_runs_what_is_running_there_and_says_what_it_skips(w
         "skipped, as the Deployment's Pods are listed themselves",
         "priorityClassName is not modelled, and is left out",
         "fake nodes have no 'rdma/hca', so that request is left out",
+        f"the Job's Pods never end here; give them the annotation {RUN_SECONDS}, or a workload's `duration`",
     ]
     report = run(SERVED)
     assert (report.ok, report.pods.running, report.pools["train"].used) == (True, 4, 7)
@@ -152,6 +155,35 @@ def test_admission_and_the_scheduler_judge_each_pod(write, run):
     report = run(SERVED)
     assert (report.ok, report.pods.denied, report.pods.pending, report.pods.succeeded) == (True, 3, 2, 1)
     assert all(cause in str(report.denied_pods) for cause in ("has 8 in all", "there is no", "enabled"))
+
+
+def test_a_pod_for_linux_or_for_a_real_node_by_name_finds_a_node(write, run):
+    def pinned(name, **term):
+        by_name = [{"key": "metadata.name", "operator": "In", "values": ["real-1"]}]
+        required = {"nodeSelectorTerms": [{"matchFields": by_name, **term}]}
+        return pod(name, affinity={"nodeAffinity": {REQUIRED: required}})
+
+    linux = pod(nodeSelector={"kubernetes.io/os": "linux", "kubernetes.io/arch": "amd64"})
+    picky = pinned("picky", matchExpressions=[{"key": "rack", "operator": "Exists"}])
+    write(with_pool(linux, pinned("pinned"), picky), "own.yaml")
+    report = run(SERVED)
+    assert (report.ok, report.pods.running, report.pods.pending) == (True, 2, 1)
+
+
+@pytest.mark.parametrize(
+    ("rest", "said"),
+    [
+        ("manifests: [own.yaml]", "make it the `template` of a workload"),
+        ("workloads: [{template: own.yaml, pool: sliced, duration: 1}]", "which is not a whole card"),
+        ("workloads: [{template: own.yaml, pool: whole}]", "the Job's Pods never end here"),
+        ("workloads: [{template: own.yaml, pool: whole, duration: 1}]", None),
+    ],
+)
+def test_a_job_for_plain_gpus_is_pointed_out_where_it_would_mislead(write, plan_of, rest, said):
+    job = owner("Job", "old", template={"spec": pod(limits={"nvidia.com/gpu": 1})["spec"]})
+    write(yaml.safe_dump(job), "own.yaml")
+    pools = "pools: [{name: whole}, {name: sliced, resource: {unit: Card, slicesPerUnit: 4}}]\n"
+    assert [said in note for note in plan_of(FLEET + pools + rest).notes] == ([True] if said else [])
 
 
 def test_a_pool_without_gpus_is_pointed_out(write, plan_of):
@@ -197,7 +229,7 @@ def test_in_someones_cluster_a_pod_keeps_to_the_fake_nodes_and_borrows_nothing(w
 
 
 def test_in_someones_cluster_a_pod_may_not_ask_for_that_clusters_pool(write, plan_of):
-    write(with_pool(pod(limits={"cluster.gpu.deckhouse.io/theirs": 1})), "own.yaml")
+    write(with_pool(pod(limits={TRAIN: 1, "cluster.gpu.deckhouse.io/theirs": 1})), "own.yaml")
     with pytest.raises(ScenarioError, match=r"own\.yaml:7:1: requests the pool 'theirs'"):
         share_of(plan_of(SERVED), Shard())
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from playwright.sync_api import expect, sync_playwright
 
 from simulator.html.page import render
-from simulator.report import ExpectationResult, FaultResult
+from simulator.report import ExpectationResult, FaultResult, QueueWait
 
 # One worker runs them all, so that they share a browser.
 pytestmark = [pytest.mark.browser, pytest.mark.xdist_group("browser")]
@@ -98,6 +98,15 @@ def test_jobs_that_all_ran_but_waited_past_a_limit_are_not_called_served(show, r
     expect(show(served).locator(".answer").first).to_have_text("Yes, after waits of up to 2m")
     served.set_expectations([ExpectationResult("pools.slow.queueWait.max", 60, 120, False, "seconds")])
     expect(show(served).locator(".answer").first).to_have_text("Not within the limits on waiting")
+
+
+def test_a_wait_without_end_is_never_and_leads_and_what_was_skipped_is_said(show, report):
+    stuck = replace(report.pools["constructor"], queue_wait=QueueWait(1, 1, 9, 9, 9, 9, ("p95", "max")))
+    history = replace(report.history, notes=("jobs.yaml:1: skipped",))
+    page = show(replace(report, pools=report.pools | {"constructor": stuck}, history=history))
+    expect(column(page, "#verdict", 2)).to_have_text(["never", "2m"])
+    expect(column(page, "#pools", 3).first).to_have_text("never")
+    expect(page.locator("#verdict")).to_contain_text("jobs.yaml:1: skipped")
 
 
 def test_pools_are_paged_sorted_and_searched(show):

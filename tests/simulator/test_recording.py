@@ -9,7 +9,7 @@ from rich.console import Console
 
 from gpuplane.api.core import POD
 from simulator.display import print_summary
-from simulator.recording.queueing import Stays, queue_wait
+from simulator.recording.queueing import Stay, Stays, queue_wait
 from simulator.report import ExpectationResult, FaultResult, QueueWait
 from simulator.run import run_plan
 from simulator.scenario.document import Document
@@ -62,6 +62,22 @@ def test_a_pod_that_never_starts_waits_to_the_end_and_a_denied_one_not_at_all(re
     assert (wait.pods, wait.waiting) == (2, 1)
     assert wait.max == about(report.virtual_seconds - report.history.workload[0])
     assert (report.queue_wait.pods, report.queue_wait.waiting, report.queue_wait.max) == (8, 1, wait.max)
+
+
+def test_a_figure_that_falls_on_a_pod_that_never_starts_is_never(report):
+    wait = report.pools["stuck"].queue_wait
+    assert (wait.figure("p50"), wait.figure("p95"), wait.never) == (about(0), None, ("p95", "p99", "max"))
+    assert report.pools["rounds"].queue_wait.figure("max") == about(100)
+
+
+def test_a_pod_that_still_waits_ranks_last_however_late_it_came():
+    stays = [Stay("", {}, 0, started=at) for at in (1, 500)] + [Stay("", {}, 990)]
+    assert queue_wait(stays, 1000) == QueueWait(3, 1, 500, 500, 500, 500, ("p95", "p99", "max"))
+
+
+def test_a_pool_that_is_full_until_its_last_pod_ends_is_fully_used(run):
+    report = run("fleet: [{model: L4}]\npools: [{name: a, gpus: 1}]\nworkloads: [{pool: a, duration: 20}]")
+    assert report.pools["a"].utilisation == pytest.approx(1, abs=0.005)
 
 
 def test_utilisation_is_held_over_available_unit_seconds_without_the_closing_idle_time(report):
@@ -160,6 +176,7 @@ def test_the_summary_shows_waits_faults_and_misses_and_no_control_characters(rep
         print_summary(shown, console)
     text = captured.get()
     assert not shown.ok and "FAILED: no violations; expectations missed: 1 of 1" in text
-    assert "queueWait.p95: 100.004 s, with a limit of 100 s" in text and "1 still waiting" in text
+    assert "queueWait.p95: 100.004 s, with a limit of 100 s" in text and "never; 1 still waiting" in text
+    assert text.index("stuck") < text.index("rounds")
     assert text.index("node-2, at 0:01:30: never recovered") < text.index("for 30 s: recovered in 4.5 s")
     assert "[red]" in text and "\x1b" not in text

@@ -32,3 +32,8 @@ function duration(seconds) {
   const step = seconds < 60 ? 0.1 : seconds < 3600 ? 1 : seconds < 86400 ? 60 : 3600;
   return moment(Math.round(seconds / step) * step);
 }
+
+// A figure of a queue wait, such as "p95". It has no end where it falls on a Pod that never started.
+const waited = (wait, key) => (wait.never.includes(key) ? Infinity : wait[key]);
+const waitText = (wait, key) => (wait.never.includes(key) ? "never" : duration(wait[key]));
+const longerWaitFirst = (a, b, key) => (waited(b, key) > waited(a, key)) - (waited(b, key) < waited(a, key));

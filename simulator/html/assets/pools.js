@@ -4,13 +4,13 @@ function poolsSection({ pools, history, faults }, period) {
   const rows = Object.entries(pools).map(([name, pool]) => ({ name, ...pool }));
   if (!rows.length) return { parts: empty("The run ended with no pools."), choose() {} };
   // The order of the table's ties, and so of the pool that is chosen first.
-  rows.sort((a, b) => b.queueWait.p95 - a.queueWait.p95 || b.utilisation - a.utilisation);
+  rows.sort((a, b) => longerWaitFirst(a.queueWait, b.queueWait, "p95") || b.utilisation - a.utilisation);
 
   const wait = (title, key) => ({
     title,
     number: true,
-    value: (row) => row.queueWait[key],
-    show: (row) => (row.queueWait.pods ? duration(row.queueWait[key]) : "–"),
+    value: (row) => waited(row.queueWait, key),
+    show: (row) => (row.queueWait.pods ? waitText(row.queueWait, key) : "–"),
   });
   const nameButton = (row) => h("button", { class: "link", onclick: () => choose(row.name) }, row.name);
   const cols = [
@@ -56,8 +56,8 @@ function poolsSection({ pools, history, faults }, period) {
 
   choose(rows[0].name);
   const legend = note(
-    "Choose a pool for its charts. A wait runs from a Pod's first submission to its start, or to the end of the ",
-    "run. Utilisation is the mean share of the pool that was held while the workloads ran.",
+    "Choose a pool for its charts. A wait runs from a Pod's first submission to its start. ",
+    "Utilisation is the mean share of the pool that was held while the workloads ran.",
   );
   return { parts: [columns(card(use), card(queue)), card(table, legend)], choose };
 }

@@ -12,6 +12,8 @@ function verdictSection(report, showPool) {
     report.expectations.some(({ met }) => !met) && card(expectationTable(report.expectations)),
     columns(jobsAnswer(report, showPool), faultsAnswer(report)),
     causes(report),
+    report.history.notes.length > 0 &&
+      card(h("h3", {}, "Notes on the manifests"), shortList(report.history.notes, 3)),
     tiles(report),
   ];
 }
@@ -80,8 +82,11 @@ function jobsAnswer({ pods, queueWait: wait, pools, expectations }, showPool) {
     .filter(([number]) => number)
     .map(([number, fate]) => `${count(number)} ${fate}`);
   const queued = Object.entries(pools).filter(([, pool]) => pool.queueWait.max >= QUEUED_SECONDS);
-  queued.sort(([, a], [, b]) => b.queueWait.p95 - a.queueWait.p95 || b.queueWait.max - a.queueWait.max);
-  const longest = queued[0]?.[1].queueWait.p95;
+  queued.sort(
+    ([, { queueWait: a }], [, { queueWait: b }]) =>
+      longerWaitFirst(a, b, "p95") || longerWaitFirst(a, b, "max"),
+  );
+  const longest = largest(queued.map(([, pool]) => waited(pool.queueWait, "p95")).filter(Number.isFinite));
   const cols = [
     {
       title: "Longest waits",
@@ -91,7 +96,7 @@ function jobsAnswer({ pods, queueWait: wait, pools, expectations }, showPool) {
     {
       title: "Wait p95",
       number: true,
-      show: ([, { queueWait }]) => meter(duration(queueWait.p95), queueWait.p95 / longest),
+      show: ([, { queueWait }]) => meter(waitText(queueWait, "p95"), waited(queueWait, "p95") / longest),
     },
     { title: "Utilisation", number: true, show: ([, pool]) => percent(pool.utilisation) },
     { title: "Still waiting", number: true, value: ([, pool]) => pool.queueWait.waiting },
@@ -109,7 +114,7 @@ function jobsAnswer({ pods, queueWait: wait, pools, expectations }, showPool) {
     note(
       `${plural(submitted, "Pod")} submitted.`,
       wait.pods > 0 &&
-        ` Wait: median ${duration(wait.p50)}, p95 ${duration(wait.p95)}, longest ${duration(wait.max)}.`,
+        ` Wait: median ${waitText(wait, "p50")}, p95 ${waitText(wait, "p95")}, longest ${waitText(wait, "max")}.`,
     ),
     queued.length > 0 && plainTable("Pools that wait longest", cols, queued.slice(0, SHOWN_IN_ANSWER)),
     queued.length > SHOWN_IN_ANSWER &&
