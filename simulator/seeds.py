@@ -18,6 +18,7 @@ from pathlib import Path
 import msgspec
 
 from simulator.expect import misses
+from simulator.faults.schedule import NOTHING
 from simulator.report import Report
 from simulator.run import run_plan
 from simulator.scenario.document import Document
@@ -114,6 +115,8 @@ def end_workers() -> None:
 def _count_faults(result: Search, report: Report) -> None:
     for fault in report.faults:
         summary = result.faults.setdefault(fault.kind, FaultSummary())
+        if fault.target == NOTHING:
+            continue
         summary.count += 1
         # Of equals the lowest seed, whichever ended first.
         known = summary.longest_recovery_seconds, -(summary.slowest_seed or 0)

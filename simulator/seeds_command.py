@@ -70,10 +70,10 @@ def _print_search(search: Search, console: Console) -> None:
         for title in ("Count", "Longest recovery", "In seed"):
             table.add_column(title, justify="right")
         for kind, faults in search.faults.items():
-            longest = (f"{faults.longest_recovery_seconds:,.1f} s", str(faults.slowest_seed))
-            table.add_row(
-                kind, f"{faults.count:,}", *(("never",) if faults.slowest_seed is None else longest)
-            )
+            longest = [f"{faults.longest_recovery_seconds:,.1f} s", str(faults.slowest_seed)]
+            if faults.slowest_seed is None:
+                longest = ["never" if faults.count else "-"]
+            table.add_row(kind, f"{faults.count:,}", *longest)
         console.print(table)
     for failure in search.failures[:SHOWN_FAILURES]:
         console.print(Text(f"Seed {failure.seed}", style="bold red"))

@@ -13,6 +13,9 @@ from simulator.scenario.source import nearest, quoted
 # Past this, a client's own time-out would strike: that is `apiErrors`.
 MAX_LATENCY_SECONDS = 30
 
+# The target of a fault that found none.
+NOTHING = "nothing"
+
 _ALWAYS = ("kind", "at", "for", "until", "count", "perHour")
 _NODES = ("node", "nodes", "pool")
 KEYS = {
@@ -130,11 +133,13 @@ def _target_problems(plan: Plan, _: str, entry: FaultEntry) -> Problems:
         yield "gpu", f"must be a slot from 0 to {most - 1}"
     if entry.instance and entry.node and not nodes[0].machine().gpus[0].model.profiles:
         yield "instance", f"the GPUs of {entry.node} have no MIG"
-    if entry.instance and not any(pool.spec.resource.mig_profile for pool in plan.pools):
-        yield "instance", "no pool has the unit MIG, so there is no instance to strike"
     sources = pools_matching(plan, entry.pool)
     if not sources and (entry.pool or entry.kind in (FaultKind.REASSIGN, FaultKind.POOL_CHURN)):
         yield "pool", no_such_pool(plan, entry.pool)
+    cut = (pool.ref.name for pool in plan.pools if pool.spec.resource.mig_profile)
+    if entry.instance and set(sources).isdisjoint(cut):
+        among = "that `pool` names " if entry.pool else ""
+        yield "instance", f"no pool {among}has the unit MIG, so there is no instance to strike"
     if entry.kind is FaultKind.REASSIGN:
         targets = pools_matching(plan, entry.to)
         if not targets:

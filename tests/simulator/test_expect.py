@@ -49,6 +49,36 @@ expect:
     assert f"expect.writes: {report.control_plane_writes}, where the limit is 3" in misses(report)
 
 
+@pytest.mark.parametrize(
+    ("faults", "expect", "missed"),
+    [
+        ("{kind: nodeLoss, at: 10}", "queueWait: {p50: 1d, max: 1d}", "queueWait.max"),
+        ("{kind: poolChurn, pool: calm, for: 9}", "pools: {'*': {queueWait: {max: 1d}}}", "pools.calm"),
+        ("{kind: xid, gpu: 1, pool: busy}", "recovery: 1d", "recovery"),
+    ],
+)
+def test_a_limit_on_what_never_came_about_is_missed(run, faults, expect, missed):
+    scenario = SCENARIO.replace("{pool: calm}", "{pool: calm, start: 5}")
+    (miss,) = misses(run(f"{scenario}faults: [{faults}]\nexpect: {{{expect}}}"))
+    assert miss.startswith(f"expect.{missed}") and ": never," in miss
+
+
+@pytest.mark.parametrize("pool", ["gpus: 0", "gpus: 1, resource: {unit: MIG, migProfile: 3g.40gb}"])
+def test_a_cluster_whose_gpus_join_no_pool_has_not_converged(run, pool):
+    report = run(f"fleet: [{{model: T4}}]\npools: [{{name: one, {pool}}}]\nexpect: {{converge: 1h}}")
+    assert list(misses(report)) == ["expect.converge: never, where the limit is 3,600 s"]
+
+
+def test_a_seed_that_draws_no_fault_and_a_pool_that_nobody_asks_for_are_no_miss(run):
+    report = run(
+        SCENARIO.replace(", {pool: calm}", "")
+        + "faults: [{kind: xid, until: 1, perHour: 0.001}]\n"
+        + "expect: {recovery: 1, pools: {'*': {queueWait: {max: 1h}}}}"
+    )
+    assert report.ok
+    assert [result.name for result in report.expectations] == ["recovery", "pools.busy.queueWait.max"]
+
+
 def test_a_miss_exits_1_and_is_named(sim, write):
     assert sim("run", write(SCENARIO + "expect: {queueWait: {max: 2m}}")).exit_code == 0
     done = sim("run", write(SCENARIO + "expect: {queueWait: {max: 1m}}"))
@@ -68,11 +98,14 @@ def test_a_real_clusters_report_is_held_to_the_limits_too(sim, write, monkeypatc
         ("recovery: 5", "expect.recovery: the scenario has no `faults`"),
         ("pools: {bussy: {queueWait: {max: 1}}}", "the nearest is 'busy'"),
         ("queueWait: {p96: 1}", "the nearest valid key is"),
+        ("queueWait: {p95: 1}", "the scenario has no Pods"),
+        ("pools: {calm: {}}", "expect.pools.calm: sets no limit"),
+        ("pools: {calm: {queueWait: {max: 1}}}", "no Pod of the scenario asks for it"),
     ],
 )
 def test_a_limit_that_could_never_be_missed_is_refused(run, expect, message):
     with pytest.raises(ScenarioError, match=message):
-        run(f"{SCENARIO}expect: {{{expect}}}")
+        run(f"{SCENARIO.partition('workloads')[0]}expect: {{{expect}}}")
 
 
 @pytest.mark.parametrize(

@@ -62,6 +62,13 @@ def test_the_printed_command_replays_a_failure_exactly(write, tmp_path):
     assert (replay["digest"], replay["violations"]) == (failure["digest"], failure["violations"])
 
 
+def test_a_fault_that_found_nothing_to_strike_is_not_counted(write):
+    faults = "faults: [{kind: nodeLoss}, {kind: xid, at: 1}]"
+    done = gpuplane("", "sim", "run", write(SMALL + faults), "--seeds", 2, "-o", "json")
+    counts = {kind: summary["count"] for kind, summary in json.loads(done.stdout)["faults"].items()}
+    assert counts == {"nodeLoss": 2, "xid": 0}
+
+
 def test_a_seed_that_dies_crashes_or_never_ends_is_a_failure_and_the_rest_go_on(write, tmp_path):
     saved = tmp_path / "search.json"
     done = gpuplane(MISHAPS, "sim", "run", write(SMALL), "--seeds", 4, "--json", saved)
