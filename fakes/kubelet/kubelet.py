@@ -56,6 +56,8 @@ class Kubelet:
         self._taints = taints
         self._pod_scope = Scope(labels=only_pods, fields=f"spec.nodeName={machine.name}")
         self._status_due = Debouncer(quiet=0.1, at_most=1)
+        # Set once the running process has written its node's status.
+        self.reported = asyncio.Event()
         self._pods: dict[str, asyncio.Task[object]] = {}
         self._process: tuple[asyncio.Task[object], ...] = ()
         # While it is stopped: what its Pods wait for. And the Pods that it had when it last stopped.
@@ -83,6 +85,7 @@ class Kubelet:
     def stop(self) -> None:
         """As if it were killed. Containers run on, and the API server hears nothing until `start`."""
         self._back = self._back or asyncio.Event()
+        self.reported.clear()
         self._inherited = tuple(dict.fromkeys((*self._inherited, *self._pods)))
         for task in self._process:
             task.cancel()
@@ -138,6 +141,7 @@ class Kubelet:
             if status != published:
                 published = status
                 await self._patch_node({"status": status})
+                self.reported.set()
 
     async def _patch_node(self, patch: dict[str, Any]) -> None:
         await _persist(lambda: self._client.patch(_NODE, self.machine.name, patch, subresource="status"))

@@ -22,6 +22,6 @@ class Harm:
     # Both since the last quiet moment: nodes whose offers were upset, and pools that gained or lost members.
     nodes: dict[str, None] = field(default_factory=dict)
     pools: set[str] = field(default_factory=set)
-    # Faults of the API server or the leader that have yet to pass, and when the last one did.
+    # Faults that hinder the leader or the agents and have yet to pass, and when the last one did.
     hindrances: int = 0
     unhindered_since: float = 0

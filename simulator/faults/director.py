@@ -9,13 +9,13 @@ from gpuplane.api.pool import Pool
 from gpuplane.kube.pools import PoolCache
 from simulator.actors import Actors
 from simulator.faults import control_plane, gpus, nodes, pools
-from simulator.faults.network import Network
+from simulator.faults.network import Network, strikes
 from simulator.faults.replicas import Replicas
-from simulator.faults.schedule import PlannedFault, schedule
+from simulator.faults.schedule import NOTHING, PlannedFault, schedule
 from simulator.faults.stage import Condition, Incident, Stage
 from simulator.recording.load import OBSERVER_USER
 from simulator.report import FaultResult
-from simulator.scenario.fault_format import FaultKind
+from simulator.scenario.fault_format import Component, FaultKind
 from simulator.scenario.plan import Plan
 from simulator.world import QUIET_SECONDS, Wire, World, direct
 
@@ -84,9 +84,13 @@ class Director:
 
     async def _strike(self, fault: PlannedFault) -> None:
         stage, loop, entry = self._stage, asyncio.get_running_loop(), fault.entry
-        result = FaultResult(entry.kind.value, "nothing", round(loop.time(), 3), None, None)
+        result = FaultResult(entry.kind.value, NOTHING, round(loop.time(), 3), None, None)
         self.results.append(result)
-        incident, hinders = Incident(entry, random.Random(fault.seed), result), entry.kind in _HINDERING
+        incident = Incident(entry, random.Random(fault.seed), result)
+        # Only these two have a part in withdrawing a GPU.
+        hinders = entry.kind in _HINDERING and (
+            strikes(entry, Component.CONTROLLER) or strikes(entry, Component.AGENT)
+        )
         stage.shake(+1)
         stage.harm.hindrances += hinders
         stage.in_force += 1

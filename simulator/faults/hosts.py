@@ -1,7 +1,7 @@
 """A node's agent, kubelet and power, each of which is away for as long as any fault keeps it away."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Coroutine, Iterable
 from contextlib import asynccontextmanager, suppress
 
 from fakes.nvml.library import FakeNvml
@@ -47,15 +47,12 @@ class Host:
         self._kubelet_holds += 1
         self.node.kubelet.stop()
         if self._kubelet_holds == 1:
-            self._tainting = self._world.scope.spawn(self._taint_in_time())
+            self._follow_up(self._taint_in_time())
         yield
         self._kubelet_holds -= 1
         if not (self._kubelet_holds or self.lost):
             self.node.kubelet.start()
-            if self._tainting:
-                self._tainting.cancel()
-            if self._tainted:
-                await self._set_taint()
+            self._follow_up(self._untaint_once_heard())
 
     async def reboot(self, seconds: float) -> None:
         async with self.without_kubelet(), self.without_agent():
@@ -101,6 +98,17 @@ class Host:
             agent.cancel()
             await gone.wait()
 
+    def _follow_up(self, tainting: Coroutine[None, None, None]) -> None:
+        if self._tainting:
+            self._tainting.cancel()
+        self._tainting = self._world.scope.spawn(tainting)
+
+    async def _untaint_once_heard(self) -> None:
+        """The status that makes a node Ready has its allocatable too, so no Pod is bound by the old one."""
+        if self._tainted:
+            await self.node.kubelet.reported.wait()
+            await self._set_taint()
+
     async def _taint_in_time(self) -> None:
         await asyncio.sleep(UNREACHABLE_SECONDS)
         self._tainted = True
@@ -112,9 +120,8 @@ class Host:
         while not self.lost:
             with suppress(Conflict, NotFound):
                 node, wanted = await admin.get(NODE, self.name), self._kubelet_holds > 0
-                taints = [taint for taint in node.spec.taints if taint != UNREACHABLE] + [
-                    UNREACHABLE
-                ] * wanted
+                taints = [taint for taint in node.spec.taints if taint != UNREACHABLE]
+                taints += [UNREACHABLE] * wanted
                 await admin.patch_unchanged(NODE, node.metadata, {"spec": {"taints": taints or None}})
                 self._tainted = wanted
                 return

@@ -1,7 +1,7 @@
 """Faults of whole nodes, and of the programs on them."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 
 from fakes.apiserver.admission import User
@@ -86,8 +86,8 @@ def _choose(stage: Stage, incident: Incident) -> list[Host]:
     names = sorted(incident.rng.sample(there, min(entry.nodes, len(there))))
     if names:
         incident.result.target = listed(names)
-    else:
-        incident.add_detail("no such node was there to strike")
+    if len(names) < entry.nodes:
+        incident.add_detail(f"{len(names):,} of {entry.nodes:,} such nodes were there to strike")
     stage.harm.nodes |= dict.fromkeys(names)
     return [stage.host(name) for name in names]
 
@@ -98,13 +98,10 @@ def _is_registered(stage: Stage, name: str) -> bool:
 
 
 async def _strike_each(
-    stage: Stage, incident: Incident, strike: Callable[[Host], Awaitable[None]]
+    stage: Stage, incident: Incident, strike: Callable[[Host], Coroutine[None, None, None]]
 ) -> list[Condition]:
-    async def one(host: Host) -> None:
-        await strike(host)
-
     hosts = _choose(stage, incident)
-    await run_together(*map(one, hosts))
+    await run_together(*map(strike, hosts))
     if hosts:
         incident.end()
     return stage.nodes_right(host.name for host in hosts)

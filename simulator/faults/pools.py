@@ -9,8 +9,10 @@ async def reassign(stage: Stage, incident: Incident) -> list[Condition]:
     sources, targets = pools_matching(stage.plan, entry.pool), pools_matching(stage.plan, entry.to)
     source = rng.choice([name for name in sources if targets != [name]])
     target = rng.choice([name for name in targets if name != source])
+    if not (members := administrator.members(source)):
+        incident.add_detail(f"{source} had no GPU to move")
+        return []
     incident.result.target = f"{source} to {target}"
-    members = administrator.members(source)
     slots = sorted(rng.sample(members, min(entry.gpus or len(members), len(members))))
     nodes = list(dict.fromkeys(node for node, _ in slots))
 

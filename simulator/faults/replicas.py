@@ -33,6 +33,8 @@ class Replica(Link):
         # Whether that process has led, and begun to fill its cache.
         self.leads = False
         self.late_writes = 0
+        # When its last crash ends, or ended.
+        self.back_at = 0.0
         self._world = world
         self._check = check
         self._numbers = numbers
@@ -44,6 +46,7 @@ class Replica(Link):
     async def crash(self, seconds: float) -> None:
         """It has no time to release the Lease."""
         self.identity, self.leads = "", False
+        self.back_at = asyncio.get_running_loop().time() + seconds
         if self._process:
             self._process.cancel()
         await asyncio.sleep(seconds)
@@ -116,6 +119,10 @@ class Replicas:
         self._check = LeaderCheck(world.server.storage)
         numbers = count()
         self._all = [Replica(world, network, self._check, numbers) for _ in range(REPLICAS)]
+
+    def first_back_at(self) -> float:
+        """It lies ahead only while crashes keep every replica away."""
+        return min(replica.back_at for replica in self._all)
 
     def leader(self) -> Replica | None:
         """The one that holds the Lease, lives, works, and can reach the API server."""

@@ -116,7 +116,8 @@ class Stage:
         for condition in conditions:
             while problem := condition():
                 waited = loop.time() - began
-                overdue = not self.in_force and loop.time() - max(began, self.lifted_at) > self._patience
+                free_since = max(began, self.lifted_at, self.replicas.first_back_at() if self.replicas else 0)
+                overdue = not self.in_force and loop.time() - free_since > self._patience
                 if overdue or waited > at_most - 0.001:
                     return problem
                 await asyncio.sleep(min(max(LOOK_SECONDS, waited * LOOK_SHARE), at_most - waited))

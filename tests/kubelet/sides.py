@@ -228,7 +228,8 @@ class FakeSide(Side):
         return transport
 
     async def restart_kubelet(self):
-        self.kubelet.devices.restart()
+        self.kubelet.stop()
+        self.kubelet.start()
 
     def damage_checkpoint(self, damage):
         self.kubelet.devices.checkpoint_damage = "its device checkpoint is damaged"

@@ -100,6 +100,20 @@ def test_a_pod_ends_on_time_though_its_kubelet_is_away(suffer):
     assert report.pods.succeeded == 1
 
 
+@pytest.mark.parametrize("kind", ["nodeReboot", "kubeletRestart"])
+def test_a_node_that_comes_back_takes_no_pod_on_its_old_allocatable(suffer, kind):
+    report = suffer(f"{{kind: {kind}, for: 100, pool: cards}}", "{pool: cards, pods: 6, start: 60}")
+    assert (report.pods.failed, report.pods.running) == (0, 2)
+
+
+def test_a_fault_says_so_if_it_finds_less_to_strike_than_it_was_to(suffer):
+    report = suffer(
+        "{kind: agentCrash, nodes: 2, pool: mig}, {kind: reassign, at: 20, until: 90, count: 2, pool: cards}"
+    )
+    assert report.faults[0].detail == "1 of 2 such nodes were there to strike"
+    assert [fault.target for fault in report.faults[1:]] == ["cards to mig", "nothing"]
+
+
 def test_only_compaction_makes_dropped_watches_list_again(suffer):
     def relists(compact):
         report = suffer(f"{{kind: watchDrop, for: 5, compact: {compact}, components: [agent]}}")
@@ -133,6 +147,11 @@ def test_a_takeover_is_measured_and_so_follows_the_leases_length(run):
 
     assert 50 < recovery(60) < 75
     assert 200 < recovery(240) < 300
+
+
+def test_a_cluster_whose_every_replica_is_kept_away_recovers_when_the_first_is_back(suffer):
+    report = suffer("{kind: leaderCrash, for: 20m}, {kind: leaderCrash, at: 100, for: 1h}")
+    assert 1100 < report.faults[1].recovery_seconds < 1250
 
 
 def test_a_reassignment_that_admission_refuses_is_an_outcome(run):
@@ -170,6 +189,7 @@ def test_random_faults_fall_in_their_window_and_follow_the_seed(plan_of):
         ("kind: xid, node: node-7", "its nodes are node-00000 to node-00001"),
         ("kind: xid, gpu: 2", "gpu: must be a slot from 0 to 1"),
         ("kind: xid, code: 31, for: 5", "leaves nothing to repair"),
+        ("kind: xid, instance: true, pool: cards", "no pool that `pool` names has the unit MIG"),
         ("kind: xid, repair: reboot", "repair: needs `for`"),
         ("kind: xid, count: 2", "count: needs `until`"),
         ("kind: xid, at: 9, until: 9", "until: must be later than `at`"),

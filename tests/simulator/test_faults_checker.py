@@ -39,13 +39,14 @@ def test_a_container_that_starts_on_a_faulted_gpu_is_caught(violations, monkeypa
     assert "started on GPU 0000:1a:00.0 of node-00000, which had been faulted for 10.0 s" in found
 
 
-def test_a_container_that_starts_on_a_withdrawn_gpu_is_caught(violations, monkeypatch):
+@pytest.mark.parametrize("no_excuse", ["", ", {kind: apiErrors, for: 90, components: [webhook]}"])
+def test_a_container_that_starts_on_a_withdrawn_gpu_is_caught(violations, monkeypatch, no_excuse):
     monkeypatch.setattr(Offers, "follow", lambda *_: {})
     monkeypatch.setattr(
         "agent.configurator.Configurator._needs_work",
         lambda self, gpu, wish: wish.target and gpu.hardware.uuid not in self._offers.served,
     )
-    found = violations("{kind: reassign, pool: one, for: 100}", "{pool: one, start: 50}")
+    found = violations("{kind: reassign, pool: one, for: 100}" + no_excuse, "{pool: one, start: 50}")
     assert "which had been withdrawn from cluster.gpu.deckhouse.io/one for 50.0 s" in found
 
 
