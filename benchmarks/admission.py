@@ -11,6 +11,7 @@ import ssl
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
 from itertools import cycle, islice
@@ -32,6 +33,8 @@ CONNECTIONS = 16
 # Each connection's reviews in a turn. kopf gets fewer, so that its turns last about as long.
 TURN, KOPF_TURN = 10, 2
 ROUNDS = 120
+# Two processes of the same server can differ by some 5% for life, so several share each size's turns.
+COPIES = 4
 UID = "7f0b2c1e-5a43-4d0e-9c11-3b6a8e2f4d57"
 # The rule whose cases each path is measured with.
 RULES = {"/mutate/pod": "new Pod", "/validate/pod": "good Pod"}
@@ -99,7 +102,6 @@ class Contender:
         empty: bool = False,
         turn: int = TURN,
     ) -> None:
-        self.rates: list[float] = []
         self._empty, self._turn = empty, turn
         self._connections = [stack.enter_context(_connect(program, target)) for _ in range(CONNECTIONS)]
         self._cases = cycle([(_request(case), Examiner(case)) for case in cases])
@@ -107,10 +109,11 @@ class Contender:
         process = psutil.Process(program.process.pid)
         self._clocks = [_cpu_clock(each.pid) for each in (process, *process.children(recursive=True))]
 
-    def take_turn(self) -> None:
+    def take_turn(self) -> float:
+        """Gives its reviews per CPU-second."""
         before = sum(map(time.clock_gettime, self._clocks))
         answers = self._send_reviews()
-        self.rates.append(len(answers) / (sum(map(time.clock_gettime, self._clocks)) - before))
+        used = sum(map(time.clock_gettime, self._clocks)) - before
         # Afterwards, so that the client keeps the same pace with every server.
         for examiner, answer in answers:
             if self._empty:
@@ -118,6 +121,7 @@ class Contender:
                     raise ProgramFailed(f"an empty handler answered {answer!r}")
             elif fault := examiner.fault(UID, answer):
                 raise ProgramFailed(f"a wrong verdict: {fault}")
+        return len(answers) / used
 
     def _send_reviews(self) -> list[tuple[Examiner, bytes]]:
         answers = []
@@ -127,9 +131,6 @@ class Contender:
                 connection.sendall(request)
             answers += [(examiner, _answer(connection)) for connection, (_, examiner) in batch]
         return answers
-
-    def against(self, other: "Contender") -> float:
-        return median(own / theirs for own, theirs in zip(self.rates, other.rates, strict=True))
 
 
 def _start_peers(stack: ExitStack, folder: Path) -> dict[str, tuple[Program, Target]]:
@@ -158,44 +159,56 @@ def _end(program: Program) -> None:
         worker.kill()
 
 
-def figures() -> list[Figure]:
-    print("measuring the webhook, granian and kopf", file=sys.stderr)
+def _measure() -> dict[str, list[float]]:
+    """Each round's rate, by peer, and by path and size."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gpuplane-bench-")))
-        started = _start_peers(stack, folder)
-        ours: dict[tuple[str, int], Contender] = {}
+        peers = _start_peers(stack, folder)
+        contenders: dict[str, list[Contender]] = defaultdict(list)
         for pools in (10, 1000):
-            program, target, snapshot, _ = stack.enter_context(
-                embedded_webhook(folder / str(pools), pools=pools, taint_key=names.DEFAULT_TAINT_KEY)
-            )
-            mix = build_cases(snapshot, seed=0, taint_key=names.DEFAULT_TAINT_KEY)
-            for path, rule in RULES.items():
-                ours[path, pools] = Contender(stack, program, target, [c for c in mix if c.rule == rule])
-        pods = [case for case in mix if case.rule == RULES["/validate/pod"]]
-        peers = {
-            name: Contender(stack, *peer, pods, empty=True, turn=KOPF_TURN if name == "kopf" else TURN)
-            for name, peer in started.items()
-        }
+            mix: list[Case] = []
+            for copy in range(COPIES):
+                program, target, snapshot, _ = stack.enter_context(
+                    embedded_webhook(
+                        folder / f"{pools}-{copy}", pools=pools, taint_key=names.DEFAULT_TAINT_KEY
+                    )
+                )
+                mix = mix or build_cases(snapshot, seed=0, taint_key=names.DEFAULT_TAINT_KEY)
+                for path, rule in RULES.items():
+                    cases = [case for case in mix if case.rule == rule]
+                    contenders[f"{path} {pools}"].append(Contender(stack, program, target, cases))
+        for name, peer in peers.items():
+            turn = KOPF_TURN if name == "kopf" else TURN
+            contenders[name].append(Contender(stack, *peer, cases, empty=True, turn=turn))
         # The two sizes differ least, so their turns come back to back.
-        pairs = [*([ours[path, 10], ours[path, 1000]] for path in RULES), list(peers.values())]
+        pairs = [*([f"{path} 10", f"{path} 1000"] for path in RULES), list(peers)]
+        rates: dict[str, list[float]] = defaultdict(list)
         rng = random.Random(0)
         for _ in range(ROUNDS):
             for pair in rng.sample(pairs, len(pairs)):
-                for contender in rng.sample(pair, 2):
-                    contender.take_turn()
+                for name in rng.sample(pair, 2):
+                    rates[name].append(rng.choice(contenders[name]).take_turn())
+    return rates
+
+
+def figures() -> list[Figure]:
+    print("measuring the webhook, granian and kopf", file=sys.stderr)
+    rates = _measure()
+
+    def ratio(one: str, other: str) -> float:
+        return median(own / theirs for own, theirs in zip(rates[one], rates[other], strict=True))
+
     found = [
-        Figure(f"Empty {name} handler: reviews per CPU-second", round(median(peer.rates)))
-        for name, peer in peers.items()
+        Figure(f"Empty {name} handler: reviews per CPU-second", round(median(rates[name])))
+        for name in ("granian", "kopf")
     ]
     for path in RULES:
-        large = ours[path, 1000]
+        small, large = f"{path} 10", f"{path} 1000"
         found += [
-            Figure(f"{path}: reviews per CPU-second", round(median(large.rates))),
-            Figure(f"{path}: % of granian", 100 * large.against(peers["granian"]), at_least=40),
-            Figure(f"{path}: times kopf", large.against(peers["kopf"]), at_least=3.5),
-            Figure(
-                f"{path}: cost at 1,000 pools over that at 10", ours[path, 10].against(large), at_most=1.1
-            ),
+            Figure(f"{path}: reviews per CPU-second", round(median(rates[large]))),
+            Figure(f"{path}: % of granian", 100 * ratio(large, "granian"), at_least=40),
+            Figure(f"{path}: times kopf", ratio(large, "kopf"), at_least=3.5),
+            Figure(f"{path}: cost at 1,000 pools over that at 10", ratio(small, large), at_most=1.1),
         ]
     return found
 
