@@ -26,7 +26,7 @@ lint: .venv/ready-dev
 	$(BIN)/lint-imports
 
 bench: .venv/ready-bench
-	$(BIN)/python -m benchmarks.scale
+	$(BIN)/python -m benchmarks
 
 bench-admission: .venv/ready-bench
 	$(BIN)/python -m benchmarks.admission
