@@ -90,7 +90,8 @@ def test_ctrl_c_stops_cleanly(tmp_path):
 def test_list_shows_the_shipped_scenarios():
     rows = {row["name"]: row for row in json.loads(gpuplane("sim", "list", "-o", "json").stdout)}
     assert (rows["scale-100k"]["gpus"], rows["scale-100k"]["pools"]) == (100_000, 1000)
-    assert all(name in gpuplane("sim", "list").stdout for name in rows)
+    table = gpuplane("sim", "list").stdout
+    assert all(name in table for name in rows)
 
 
 @pytest.mark.parametrize("output", ["table", "json"])

@@ -299,6 +299,7 @@ def test_a_mistyped_duration_fails_its_pod_and_nothing_else(lab):
 
 def test_no_ambient_context_is_ever_used(lab, write):
     ambient = os.environ | {"KUBECONFIG": str(lab.kubeconfig), "GPUPLANE_KUBECONFIG": str(lab.kubeconfig)}
+    write(OWN_MANIFESTS, "own.yaml")
     output, _, status = finished("sim", "run", write(GUEST), "-o", "json", env=ambient)
     assert status == 0 and json.loads(output)["lagSeconds"] == 0
     _, errors, status = finished("sim", "run", "--shard", "0/2", env=ambient)
@@ -319,7 +320,7 @@ async def test_the_indexed_jobs_pods_run_a_fleet_between_them_with_the_jobs_own_
     server = json.loads(lab.kubeconfig.read_text())["clusters"][0]["cluster"]["server"]
     config = (FLEET_JOB / "kubeconfig").read_text().replace("https://kubernetes.default.svc", server)
     write(config.replace("/var/run/secrets/kubernetes.io", str(tmp_path)), "kubeconfig")
-    write(GUEST)
+    write(GUEST), write(OWN_MANIFESTS, "own.yaml")
     with ExitStack() as stack:
         shards = []
         for pod in pods:
@@ -332,8 +333,8 @@ async def test_the_indexed_jobs_pods_run_a_fleet_between_them_with_the_jobs_own_
         endings = [(*shard.communicate(timeout=150), shard.returncode) for shard in shards]
     assert [status for *_, status in endings] == [0] * 4, endings
     reports = [json.loads(output) for output, *_ in endings]
-    assert [sum(report[key] for report in reports) for key in ("nodes", "assignedDevices")] == [4, 14]
-    assert sum(report["pods"]["running"] for report in reports) == 7
+    assert [sum(report[key] for report in reports) for key in ("nodes", "assignedDevices")] == [5, 16]
+    assert sum(report["pods"]["running"] for report in reports) == 8
     assert lab.inventory() == before
 
 
