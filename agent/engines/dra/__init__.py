@@ -1,0 +1,1 @@
+"""The DRA backend: ResourceSlices for the scheduler, and a kubelet plugin that prepares claims."""
