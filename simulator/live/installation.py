@@ -88,7 +88,11 @@ class Installation:
         self.namespace = namespace
         self.webhook_port = free_port()
         # No Pods, which on fake nodes would only seem to run.
-        local = {"controller": {"replicas": 0}, "webhook": {"replicas": 0, "servicePort": self.webhook_port}}
+        local = {
+            "controller": {"replicas": 0},
+            "webhook": {"replicas": 0, "servicePort": self.webhook_port},
+            "agent": {"nodeSelector": {"sim.gpu.deckhouse.io/agent-in-a-pod": "true"}},
+        }
         files = []
         for name, content in (("values.json", values), ("local-values.json", local)):
             (plane.folder / name).write_bytes(msgspec.json.encode(content))

@@ -162,6 +162,12 @@ def test_mig_in_the_fake_reaches_allocatable_and_pods_through_the_real_agent_and
     assert len({pod["status"]["message"] for pod in pods if "=MIG-" in pod["status"]["message"]}) == 6
 
 
+def test_the_charts_own_pods_do_not_seem_to_run_on_fake_nodes(lab):
+    (agents,) = lab.get("daemonsets", "--namespace=gpuplane-system")
+    assert agents["status"]["observedGeneration"] and agents["status"]["desiredNumberScheduled"] == 0
+    assert lab.get("pods", "--namespace=gpuplane-system") == []
+
+
 def test_it_listens_on_loopback_only_and_keeps_its_keys_private(lab):
     processes = psutil.Process(lab.process.pid).children()
     listening = {c.laddr.ip for p in processes for c in p.net_connections() if c.status == "LISTEN"}
