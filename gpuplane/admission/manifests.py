@@ -10,6 +10,7 @@ from gpuplane.api import names
 WEBHOOK_SERVICE = "gpuplane-webhook"
 WEBHOOK_CONFIGURATION = "gpuplane"
 AGENT_USER = f"system:serviceaccount:{names.SYSTEM_NAMESPACE}:gpuplane-agent"
+SCHEDULER_USER = "system:kube-scheduler"
 NODE_NAME_CLAIM = "authentication.kubernetes.io/node-name"
 
 

@@ -15,13 +15,16 @@ from pathlib import Path
 
 import trustme
 
+from gpuplane.admission.manifests import SCHEDULER_USER
 from gpuplane.kube.http import HttpTransport
 from simulator.live.binaries import kubernetes_binaries
 from simulator.live.programs import Program, ProgramFailed, free_port
 
 START_SECONDS = 120
 # The defaults, 20 to 50 a second, would make these two the slowest part of a fleet.
-_CLIENT_LIMITS = ("--kube-api-qps=500", "--kube-api-burst=1000")
+_QPS, _BURST = 500, 1000
+# DRA pools need it, and Kubernetes 1.34 has it off. A kubelet needs it too.
+DRA_GATE = "DRAExtendedResource"
 
 
 class ControlPlane:
@@ -32,8 +35,9 @@ class ControlPlane:
         self.authority = trustme.CA()
         self.programs: dict[str, Program] = {}
         self._stack = stack
+        self._gates = ""
         self._address, self._port = address, port
-        self._token = secrets.token_hex(16)
+        self._token, self._scheduler_token = secrets.token_hex(16), secrets.token_hex(16)
         self._headers = {"Authorization": f"Bearer {self._token}"}
         self.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         self.authority.configure_trust(self.tls)
@@ -87,13 +91,26 @@ class ControlPlane:
             raise ProgramFailed(f"{program} {' '.join(map(str, arguments))}: {done.stderr.strip()}")
         return done.stdout
 
-    def start_scheduler(self) -> None:
-        self._start_client("kube-scheduler")
+    def start_scheduler(self, profiles: Sequence[str] = ()) -> None:
+        """`profiles` are the scheduler names that it answers to besides the default."""
+        config = {
+            "apiVersion": "kubescheduler.config.k8s.io/v1",
+            "kind": "KubeSchedulerConfiguration",
+            # With a file, it ignores the flags for these.
+            "clientConnection": {"kubeconfig": "scheduler.kubeconfig", "qps": _QPS, "burst": _BURST},
+            "profiles": [{"schedulerName": name} for name in ("default-scheduler", *profiles)],
+        }
+        self.write_kubeconfig(self.folder / "scheduler.kubeconfig", {"token": self._scheduler_token})
+        write_private(self.folder / "scheduler.json", json.dumps(config).encode())
+        self._start_client("kube-scheduler", "--config=scheduler.json")
 
     def start_controller_manager(self, controllers: str = "*") -> None:
         """Its garbage collector looks for new kinds only twice a minute, so start it after the CRDs exist."""
         self._start_client(
             "kube-controller-manager",
+            "--kubeconfig=admin.kubeconfig",
+            f"--kube-api-qps={_QPS}",
+            f"--kube-api-burst={_BURST}",
             f"--controllers={controllers}",
             "--root-ca-file=ca.crt",
             "--flex-volume-plugin-dir=volume-plugins",
@@ -114,10 +131,11 @@ class ControlPlane:
             program.check()
 
     def _start_client(self, name: str, *flags: str) -> None:
-        common = "--kubeconfig=admin.kubeconfig", "--leader-elect=false", "--secure-port=0", *_CLIENT_LIMITS
+        common = "--leader-elect=false", "--secure-port=0", self._gates
         self.start(name, [self.binaries / name, *common, *flags], self.environment())
 
-    def _start(self, flags: Sequence[str]) -> None:
+    def _start(self, flags: Sequence[str], *, dra: bool) -> None:
+        self._gates = f"--feature-gates={DRA_GATE}={json.dumps(dra)}"
         self._write_secrets()
         etcd = self._start_etcd()
         command: list[str | Path] = [
@@ -139,6 +157,7 @@ class ControlPlane:
             "--service-account-signing-key-file=tls.key",
             "--service-account-issuer=https://gpuplane.invalid",
             "--service-cluster-ip-range=10.96.0.0/16",
+            self._gates,
             *flags,
         ]
         self.start("kube-apiserver", command, self.environment())
@@ -148,11 +167,15 @@ class ControlPlane:
         serving = self.authority.issue_cert(self._address, "127.0.0.1", "kubernetes.default.svc")
         # An authority of its own: other users of this machine can reach a loopback port too.
         etcd = trustme.CA()
+        # The scheduler has its usual name and rights: the policies on claims go by that name.
+        users = (
+            f"{self._token},admin,admin,system:masters\n{self._scheduler_token},{SCHEDULER_USER},scheduler\n"
+        )
         for name, content in {
             "ca.crt": self.authority.cert_pem.bytes(),
             "tls.crt": serving.cert_chain_pems[0].bytes(),
             "tls.key": serving.private_key_pem.bytes(),
-            "tokens.csv": f"{self._token},admin,admin,system:masters\n".encode(),
+            "tokens.csv": users.encode(),
             "etcd-ca.crt": etcd.cert_pem.bytes(),
             "etcd.pem": etcd.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.bytes(),
         }.items():
@@ -205,14 +228,18 @@ def control_plane(
     port: int = 0,
     flags: Sequence[str] = (),
     binaries: Path | None = None,
+    dra: bool = True,
 ) -> Iterator[ControlPlane]:
-    """etcd and the API server, with more `flags` for it. With no `folder`, they leave no file behind."""
+    """etcd and the API server, with more `flags` for it. With no `folder`, they leave no file behind.
+
+    `dra` sets `DRA_GATE` on the API server, and on the scheduler and controller manager that follow.
+    """
     with ExitStack() as stack:
         folder = folder or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gpuplane-")))
         plane = ControlPlane(
             folder.absolute(), stack, address, port or free_port(), binaries or kubernetes_binaries()
         )
-        plane._start(flags)
+        plane._start(flags, dra=dra)
         yield plane
 
 

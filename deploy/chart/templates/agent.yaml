@@ -1,5 +1,7 @@
 {{- $this := list . "agent" }}
-{{- $agent := .Values.agent -}}
+{{- $agent := .Values.agent }}
+{{- /* All but device-plugins/ move with the kubelet's --root-dir. */}}
+{{- $kubeletRoot := $agent.podResourcesDir | default (printf "%s/pod-resources" $agent.kubeletDir) | clean | dir -}}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -65,6 +67,8 @@ spec:
           volumeMounts:
             - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}
             - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
+            - {name: plugins-registry, mountPath: /var/lib/kubelet/plugins_registry}
+            - {name: plugin, mountPath: /var/lib/kubelet/plugins/gpu.deckhouse.io}
             # Under env too: Pods that started under cdi need their specs for as long as they live.
             - {name: cdi, mountPath: /var/run/cdi}
             # A driver container mounts its files on the node, perhaps long after the agent has started.
@@ -77,6 +81,11 @@ spec:
           hostPath:
             path: {{ $agent.podResourcesDir | default (printf "%s/pod-resources" $agent.kubeletDir) | clean | quote }}
             type: Directory
+        - name: plugins-registry
+          hostPath: {path: {{ printf "%s/plugins_registry" $kubeletRoot | clean | quote }}, type: DirectoryOrCreate}
+        # Ours alone: the rest of plugins/ holds the volumes that CSI drivers have mounted.
+        - name: plugin
+          hostPath: {path: {{ printf "%s/plugins/gpu.deckhouse.io" $kubeletRoot | clean | quote }}, type: DirectoryOrCreate}
         - name: cdi
           hostPath: {path: {{ $agent.cdiDir | default "/var/run/cdi" | clean | quote }}, type: DirectoryOrCreate}
         - name: host

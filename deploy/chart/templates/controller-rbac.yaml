@@ -17,6 +17,9 @@ rules:
   - apiGroups: [gpu.deckhouse.io]
     resources: [gpupools/status, clustergpupools/status, gpunodestates/status]
     verbs: [patch]
+  # For DRA pools. A kubelet keeps the resource of a device plugin that has gone, which would block its node.
+  - {apiGroups: [resource.k8s.io], resources: [deviceclasses], verbs: [list, watch, create, patch, delete]}
+  - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
