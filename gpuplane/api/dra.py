@@ -45,6 +45,7 @@ class AllocatedDevice(Model, frozen=True):
     # A pool of ResourceSlices, not one of ours.
     pool: str
     device: str
+    admin_access: bool = False
 
 
 class AllocatedDevices(Model, frozen=True):

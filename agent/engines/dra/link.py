@@ -45,6 +45,9 @@ class DraLink(Protocol):
     async def pods(self) -> Collection[str]:
         """The namespace/name of the Pods that the kubelet runs. Raises `OSError`."""
 
+    async def lists_claims(self) -> bool:
+        """Whether PodResources shows a container with a device of our driver. Raises `OSError`."""
+
     async def load(self) -> bytes | None:
         """What was last saved on this node, before a reboot too. Raises `OSError`."""
 
