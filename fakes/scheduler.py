@@ -1,4 +1,4 @@
-"""A fake kube-scheduler. It honours resources, node selectors, required node affinity and taints.
+"""A fake kube-scheduler. It honours resources, node selectors, required node affinity, taints and DRA.
 
 Of preferences it knows one: a Pod with a preferred Pod affinity goes to the fullest node that fits,
 and any other to the emptiest.
@@ -6,7 +6,7 @@ and any other to the emptiest.
 
 import math
 from collections import Counter, OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -15,6 +15,9 @@ from typing import Any
 
 import msgspec
 
+from fakes.dra.inventory import Inventory
+from fakes.dra.kinds import DeviceKey
+from fakes.dra.reservation import MOST_DEVICES, Reservation, first_fit
 from gpuplane.api.core import NODE, POD, Container, Node, Pod, PodSpec, Toleration
 from gpuplane.api.pod_requests import effective_requests
 from gpuplane.api.quantity import parse_quantity
@@ -28,10 +31,12 @@ from gpuplane.tasks import TaskScope
 # Like the real one, it stops looking once it has enough nodes to choose from.
 ENOUGH_NODES = 32
 WORKERS = 16
+USER = "system:kube-scheduler"
+DEFAULT_NAME = "default-scheduler"
 
 
 class _Spec(PodSpec, frozen=True):
-    scheduler_name: str = "default-scheduler"
+    scheduler_name: str = DEFAULT_NAME
     node_selector: dict[str, str] | None = None
     tolerations: tuple[Toleration, ...] = ()
     affinity: dict[str, Any] | None = None
@@ -46,6 +51,11 @@ class _Host:
     node: Node | None = None
     # Allocatable less what is requested, in thousandths.
     free: Counter[str] = field(default_factory=Counter)
+    # By resource, for those that DRA serves here: the free devices.
+    devices: dict[str, list[DeviceKey]] = field(default_factory=dict)
+
+    def room(self, resource: str) -> int:
+        return 1000 * len(self.devices[resource]) if resource in self.devices else self.free[resource]
 
 
 @dataclass(slots=True)
@@ -55,6 +65,8 @@ class _Claim:
     arrival: int
     host: str = ""
     told_unschedulable: bool = False
+    reservation: Reservation | None = None
+    tried_to_bind: bool = False
 
     @property
     def scarcest(self) -> str:
@@ -63,9 +75,11 @@ class _Claim:
 
 
 class Scheduler:
-    def __init__(self, client: Client, *, name: str = "default-scheduler") -> None:
+    def __init__(self, client: Client, *, has_profile: Callable[[str], bool] = lambda _: False) -> None:
+        """`has_profile` says which names it answers to besides the default. They share one cache."""
         self._client = client
-        self._name = name
+        self._has_profile = has_profile
+        self._inventory = Inventory(client, on_change=self._on_devices)
         self._hosts: dict[str, _Host] = {}
         self._claims: dict[str, _Claim] = {}
         # Both by resource: the nodes with some free, and the Pods that found no room, by size.
@@ -81,6 +95,7 @@ class Scheduler:
         async with TaskScope() as scope:
             scope.spawn(nodes.run())
             scope.spawn(pods.run())
+            scope.spawn(self._inventory.run())
             await nodes.wait_synced()
             await pods.wait_synced()
             await self._queue.run(WORKERS)
@@ -93,7 +108,24 @@ class Scheduler:
         for seen, sign in ((old, -1), (new, 1)):
             if seen:
                 self._adjust(name, {r: _milli(q) for r, q in seen.status.allocatable.items()}, sign)
+        self._on_devices(name)
+
+    def _on_devices(self, name: str) -> None:
+        self._count_devices(name)
         self._fill(name)
+
+    def _count_devices(self, name: str) -> None:
+        host, free = self._hosts.setdefault(name, _Host()), self._inventory.free(name)
+        if free or host.devices:
+            # A Node that lists a resource, even as 0, is left to its device plugin.
+            listed = host.node.status.allocatable if host.node else {}
+            before, host.devices = (
+                host.devices,
+                {r: devices for r, devices in free.items() if r not in listed},
+            )
+            self._adjust(
+                name, {r: 0 for r in before | host.devices if before.get(r) != host.devices.get(r)}, 1
+            )
 
     def _on_pod(self, old: _Pod | None, new: _Pod | None) -> None:
         if old and (new is None or new.metadata.uid != old.metadata.uid or new.status.finished):
@@ -105,7 +137,8 @@ class Scheduler:
             self._claims[uid] = _Claim(
                 new, {**effective_requests(new.spec, _requests), "pods": 1000}, next(self._arrivals)
             )
-            if not new.spec.node_name and new.spec.scheduler_name == self._name:
+            profile = new.spec.scheduler_name
+            if not new.spec.node_name and (profile == DEFAULT_NAME or self._has_profile(profile)):
                 self._queue.add(uid)
         claim = self._claims[uid]
         claim.pod = new
@@ -123,9 +156,18 @@ class Scheduler:
         self._line(claim).pop(claim.pod.metadata.uid, None)
         if claim.host:
             self._adjust(claim.host, claim.requests, 1)
-        claim.host = host
-        if host:
-            self._adjust(host, claim.requests, -1)
+        if claim.reservation:
+            claim.reservation.release()
+            claim.reservation = None
+            self._count_devices(claim.host)
+        claim.host, claim.tried_to_bind = host, False
+        if not host:
+            return
+        self._adjust(host, claim.requests, -1)
+        free = self._hosts[host].devices
+        if free and not claim.pod.spec.node_name and (picks := first_fit(claim.pod, free)):
+            claim.reservation = Reservation(self._client, self._inventory, claim.pod, host, picks)
+            self._count_devices(host)
 
     def _adjust(self, name: str, amounts: dict[str, int], sign: int) -> None:
         host = self._hosts.setdefault(name, _Host())
@@ -134,7 +176,7 @@ class Scheduler:
             roomy = self._roomy.setdefault(resource, {})
             # A node that was just used goes to the back, so that the next search starts elsewhere.
             roomy.pop(name, None)
-            if host.free[resource] > 0:
+            if host.room(resource) > 0:
                 roomy[name] = host
 
     def _fill(self, name: str) -> None:
@@ -143,7 +185,7 @@ class Scheduler:
         for resource in [resource for resource in host.free if resource in self._waiting]:
             while host.free["pods"] > 0:
                 lines = [
-                    line for size, line in self._waiting[resource].items() if size <= host.free[resource]
+                    line for size, line in self._waiting[resource].items() if size <= host.room(resource)
                 ]
                 firsts = (
                     next((claim for claim in line.values() if not _misfit(claim, host)), None)
@@ -164,6 +206,9 @@ class Scheduler:
         claim = self._claims.get(uid)
         if claim is None or claim.pod.spec.node_name:
             return
+        if claim.tried_to_bind and claim.reservation and claim.reservation.outdated:
+            await self._start_over(claim, claim.reservation)
+            return
         if not claim.host and (host := self._best_host(claim)):
             self._place(claim, host)
         if claim.host:
@@ -171,28 +216,40 @@ class Scheduler:
         else:
             await self._hold(claim)
 
+    async def _start_over(self, claim: _Claim, reservation: Reservation) -> None:
+        """Its devices were withdrawn between two attempts. The first may have landed with its answer lost."""
+        metadata, host = claim.pod.metadata, claim.host
+        pod = await self._client.find(POD, metadata.name, metadata.namespace)
+        if pod and not pod.spec.node_name:
+            await reservation.discard()
+            self._place(claim, "")
+            self._fill(host)
+            self._queue.add(metadata.uid)
+
     def _best_host(self, claim: _Claim) -> str:
         resource = claim.scarcest
         roomy = self._roomy.get(resource, {})
         pack = "podAffinity" in (claim.pod.spec.affinity or ())
         names = reversed(roomy) if pack else iter(roomy)
         fitting = islice((name for name in names if not _misfit(claim, roomy[name])), ENOUGH_NODES)
-        return (min if pack else max)(fitting, key=lambda name: roomy[name].free[resource], default="")
+        return (min if pack else max)(fitting, key=lambda name: roomy[name].room(resource), default="")
 
     def _why_unschedulable(self, claim: _Claim) -> str:
         resource, amount = claim.scarcest, claim.requests[claim.scarcest]
         for host in self._roomy.get(resource, {}).values():
-            if host.free[resource] >= amount:
+            if host.room(resource) >= amount:
                 return f"the nodes with free {resource} {_misfit(claim, host)}"
         return f"no node has {amount // 1000} of {resource} free"
 
     async def _bind(self, claim: _Claim) -> None:
-        metadata = claim.pod.metadata
+        metadata, host, claim.tried_to_bind = claim.pod.metadata, claim.host, True
+        if claim.reservation:
+            await claim.reservation.record()
         binding = {
             "apiVersion": "v1",
             "kind": "Binding",
             "metadata": {"name": metadata.name, "uid": metadata.uid},
-            "target": {"kind": "Node", "name": claim.host},
+            "target": {"kind": "Node", "name": host},
         }
         await self._client.post(POD, metadata, "binding", binding)
 
@@ -228,8 +285,10 @@ def _misfit(claim: _Claim, host: _Host) -> str:
     """What keeps the Pod off this node, or "" if it fits."""
     node, spec = host.node, claim.pod.spec
     for resource, amount in claim.requests.items():
-        if host.free[resource] < amount:
+        if host.room(resource) < amount:
             return "are at their limit of Pods" if resource == "pods" else f"have too little {resource} free"
+    if host.devices and first_fit(claim.pod, host.devices) is None:
+        return f"cannot give each of its containers devices of its own, {MOST_DEVICES} at most"
     if node is None or node.spec.unschedulable:
         return "are cordoned"
     labels = node.metadata.labels

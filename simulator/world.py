@@ -10,13 +10,14 @@ from typing import Any
 import msgspec
 
 from agent.run import run_agent
+from fakes import scheduler
 from fakes.apiserver.admission import User
 from fakes.apiserver.server import ApiServer, MemoryTransport
+from fakes.dra import claim_controller
 from fakes.kubelet.kubelet import Kubelet
 from fakes.nvml.backend import hardware_of
 from fakes.nvml.library import FakeNvml
 from fakes.nvml.machine import Machine
-from fakes.scheduler import Scheduler
 from gpuplane.admission.manifests import AGENT_USER, NODE_NAME_CLAIM, WEBHOOK_SERVICE
 from gpuplane.admission.webhook import Webhook
 from gpuplane.api import names
@@ -27,6 +28,7 @@ from gpuplane.kube.client import Client
 from gpuplane.kube.transport import Transport
 from gpuplane.tasks import TaskScope
 from simulator.checker import Checker
+from simulator.checker.terms import Snapshot
 from simulator.install import install
 from simulator.ledger import CONTROLLER_USER, WriteLedger
 from simulator.scenario.fault_format import Component
@@ -82,6 +84,7 @@ class World:
         self.admin = self.client("admin")
         self.nodes: dict[str, SimNode] = {}
         self.controllers: dict[str, asyncio.Task[object]] = {}
+        self._schedulers: set[str] = set()
         self._webhook_link = wire(Component.WEBHOOK, self.server.connect(User("webhook")))
         self._webhook: asyncio.Task[object] | None = None
 
@@ -95,7 +98,7 @@ class World:
             world = cls(scope, seed=seed, settings=settings, wire=wire)
             await install(world.admin)
             await world.start_webhook()
-            scope.spawn(Scheduler(world._wired_client(Component.SCHEDULER, "scheduler")).run())
+            world._start_scheduling()
             if controller:
                 world.start_controller("controller-0")
             yield world
@@ -105,6 +108,18 @@ class World:
 
     def _wired_client(self, component: Component, user: str) -> Client:
         return Client(self._wire(component, self.server.connect(User(user))), clock=self.clock)
+
+    def _start_scheduling(self) -> None:
+        client = self._wired_client(Component.SCHEDULER, scheduler.USER)
+        self.scope.spawn(scheduler.Scheduler(client, has_profile=self._has_scheduler).run())
+        client = self._wired_client(Component.SCHEDULER, claim_controller.USER)
+        self.scope.spawn(claim_controller.ClaimController(client).run())
+
+    def _has_scheduler(self, name: str) -> bool:
+        """The administrator is taken to have installed each that a pool names."""
+        if name not in self._schedulers:
+            self._schedulers.update(Snapshot(self.server.storage, ()).schedulers)
+        return name in self._schedulers
 
     async def start_webhook(self) -> None:
         """Returns once it is ready, from when its Service sends it reviews."""

@@ -12,7 +12,7 @@ import msgspec
 Paths = dict[str, "Paths | None"]
 
 # A variable and the fields selected from it, up to any method call.
-_ACCESS = re.compile(r"\b(?:object|oldObject|request|self|oldSelf)\b(?:\.\w+\b(?!\s*\())*")
+_ACCESS = re.compile(r"\b(?:object|oldObject|request|self|oldSelf|device)\b(?:\.\w+\b(?!\s*\())*")
 
 # Enough for the few shapes of Pod that each of a thousand pools has.
 REMEMBERED_ANSWERS = 4096

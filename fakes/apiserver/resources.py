@@ -9,7 +9,7 @@ import msgspec
 
 from fakes.apiserver.compiled import compile_schema
 from fakes.apiserver.schema import Schema
-from gpuplane.api import core
+from gpuplane.api import core, dra
 from gpuplane.api.meta import Kind
 
 Json = dict[str, Any]
@@ -47,11 +47,15 @@ def built_in() -> list[Resource]:
         core.POD,
         core.EVENT,
         core.LEASE,
+        dra.DEVICE_CLASS,
+        dra.RESOURCE_SLICE,
+        dra.RESOURCE_CLAIM,
         *core.INSTALL_KINDS.values(),
     ]
     selectable: dict[str, tuple[str, ...]] = {
         "pods": ("spec.nodeName", "status.phase"),
         "events": ("reason", "involvedObject.name"),
+        "resourceslices": ("spec.nodeName", "spec.driver"),
     }
     return [
         Resource(
@@ -59,7 +63,7 @@ def built_in() -> list[Resource]:
             kind.name,
             kind.plural,
             kind.namespaced,
-            has_status=kind.plural in ("nodes", "pods"),
+            has_status=kind.plural in ("nodes", "pods", "resourceclaims"),
             selectable=selectable.get(kind.plural, ()),
         )
         for kind in kinds

@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 
 import msgspec
 
+from fakes.apiserver import dra
 from fakes.apiserver.admission import Admission, User
 from fakes.apiserver.lag import Lag
 from fakes.apiserver.reads import Reads
@@ -37,12 +38,18 @@ class ApiServer:
         # By user name.
         self.traffic: dict[str, Traffic] = {}
         self.latency = Lag(LATENCY_SECONDS)
+        self._unserved: str | None = None
         self._reads = Reads(self.storage)
         self._writes = Writes(self.storage, self.admission, clock=clock, rng=rng)
         self.storage.put(namespaces, NAMESPACE.manifest("default", metadata={"uid": "default"}), None)
 
     def connect(self, user: User) -> "MemoryTransport":
         return MemoryTransport(self, user)
+
+    def support_dra(self, support: dra.DraSupport) -> None:
+        """As after a restart with other flags, but that open watches stay."""
+        self._writes.dra_support = support
+        self._unserved = dra.GROUP if support is dra.DraSupport.NO_API else None
 
     def compact(self) -> None:
         """Forget all history, so that a watch that resumes from before now is Gone."""
@@ -74,7 +81,11 @@ class ApiServer:
 
     def _table(self, request: Request) -> Table:
         table = self.storage.tables.get(request.kind.plural)
-        if table is None or table.resource.api_version != request.kind.api_version:
+        if (
+            table is None
+            or table.resource.api_version != request.kind.api_version
+            or table.resource.group == self._unserved
+        ):
             raise api_error(404, "NotFound", "the server could not find the requested resource")
         return table
 

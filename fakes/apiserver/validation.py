@@ -1,9 +1,10 @@
-"""The checks and defaults that are compiled into a real API server: for metadata, and for Pods."""
+"""The checks and defaults that are compiled into a real API server: for metadata, Pods and DRA."""
 
 import re
 from collections.abc import Iterator
 from functools import lru_cache
 
+from fakes.apiserver import dra
 from fakes.apiserver.resources import Json, Resource
 from fakes.apiserver.schema import Fault
 from gpuplane.api.quantity import parse_quantity
@@ -30,6 +31,8 @@ def fill_in_defaults(resource: Resource, obj: Json) -> None:
                     resources[side] = {name: _canonical(amount) for name, amount in resources[side].items()}
             if "limits" in resources:
                 resources["requests"] = resources["limits"] | resources.get("requests", {})
+    elif resource.group == dra.GROUP:
+        dra.fill_in_defaults(resource.kind, obj)
 
 
 def validate(resource: Resource, obj: Json, old: Json | None) -> None:
@@ -39,6 +42,8 @@ def validate(resource: Resource, obj: Json, old: Json | None) -> None:
         faults += resource.schema.apply(obj, old)
     elif resource.kind == "Pod" and old is None:
         faults += _pod_faults(obj)
+    elif resource.group == dra.GROUP:
+        faults += dra.faults(resource.kind, obj, old)
     if faults:
         listed = ", ".join(f"{path.lstrip('.')}: {text}" if path else text for path, text in faults)
         raise api_error(

@@ -2,6 +2,7 @@
 
 import random
 
+from fakes.apiserver import dra
 from fakes.apiserver.admission import Admission, Attempt, Chain, User
 from fakes.apiserver.patches import apply_patch
 from fakes.apiserver.record import Parts, Record, decode, encode
@@ -40,6 +41,7 @@ def _conflict(resource: Resource, name: str, cause: str) -> ApiError:
 
 class Writes:
     def __init__(self, storage: Storage, admission: Admission, *, clock: Clock, rng: random.Random) -> None:
+        self.dra_support = dra.DraSupport.EXTENDED_RESOURCES
         self._storage = storage
         self._admission = admission
         self._clock = clock
@@ -58,6 +60,8 @@ class Writes:
             attempt = Attempt(user, "CREATE", resource, request, encode(obj), None, name=name)
             obj = await self._admission.mutate(chain, attempt)
         self._initialise(resource, obj)
+        if self.dra_support is dra.DraSupport.NO_GATE:
+            dra.drop_gated_fields(resource.kind, obj, None)
         validate(resource, obj, None)
         if chain.judges:
             attempt = Attempt(
@@ -111,6 +115,10 @@ class Writes:
             attempt = Attempt(user, "UPDATE", resource, request, encode(sent), record.raw)
             sent = await self._admission.mutate(chain, attempt)
         new = _permitted_part(resource, request.subresource, sent, old)
+        if resource.group == dra.GROUP:
+            fill_in_defaults(resource, new)
+            if self.dra_support is dra.DraSupport.NO_GATE:
+                dra.drop_gated_fields(resource.kind, new, old)
         validate(resource, new, old)
         if "generation" in old["metadata"] and new.get("spec") != old.get("spec"):
             new["metadata"]["generation"] += 1
@@ -157,6 +165,10 @@ class Writes:
                 obj.pop("status", None)
         elif resource.kind == "Pod":
             obj["status"] = {"phase": "Pending"}
+        elif resource.kind == "ResourceClaim":
+            obj["status"] = {}
+        elif resource.group == dra.GROUP:
+            metadata["generation"] = 1
 
 
 def _place(resource: Resource, obj: Json, request: Request) -> None:

@@ -108,6 +108,12 @@ class Snapshot:
         return [decode(record.raw) for record in self.storage.tables["pods"].where(f"status.phase={phase}")]
 
     @cached_property
+    def schedulers(self) -> set[str]:
+        """The names that some scheduler answers to."""
+        named = (pool["spec"].get("scheduling", {}).get("schedulerName") for pool in self.pools.values())
+        return {"default-scheduler", *filter(None, named)}
+
+    @cached_property
     def unbound_pods(self) -> list[Json]:
         return [pod for pod in self.pods("Pending") if "nodeName" not in pod["spec"]]
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from itertools import islice
 from operator import attrgetter
 
+from fakes import scheduler
 from fakes.apiserver.traffic import Traffic
 from gpuplane.admission.manifests import AGENT_USER
 from simulator.history import Curve
@@ -21,7 +22,7 @@ _BY_USER = {
     CONTROLLER_USER: "controller",
     AGENT_USER: "agents",
     "webhook": "webhook",
-    "scheduler": "scheduler",
+    scheduler.USER: "scheduler",
     "admin": "people",
 }
 
