@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from agent.hardware.bounded import BoundedHardware
+from agent.hardware.bounded import MOST_HUNG_CALLS, BoundedHardware
 from agent.hardware.nvml import NvmlHardware
 from agent.obstacle import Obstacle
 from fakes.nvml.library import FakeNvml
@@ -21,9 +21,11 @@ class Hanging(FakeNvml):
     def __init__(self, machine):
         super().__init__(machine)
         self.hung, self.cured = [], threading.Event()
+        self.stuck_threads = set()
 
     def _enter(self, gpu=None):
         if gpu in self.hung:
+            self.stuck_threads.add(threading.current_thread())
             self.cured.wait()
         super()._enter(gpu)
 
@@ -88,10 +90,9 @@ async def test_when_all_hang_it_is_the_driver_and_no_more_threads_are_spent(node
     nvml.hung = machine.gpus
     try:
         assert (await bounded.survey("", ())).driver_problem.reason == "NotResponding"
-        threads = threading.active_count()
         for _ in range(10):
             assert (await bounded.survey("", ())).driver_problem
-        assert threading.active_count() <= threads + 1
+        assert len(nvml.stuck_threads) == MOST_HUNG_CALLS
     finally:
         nvml.cured.set()
 

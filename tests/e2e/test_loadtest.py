@@ -7,9 +7,17 @@ from subprocess import PIPE
 
 import pytest
 
+from gpuplane.api.pool import CLUSTER_GPU_POOL, GPU_POOL
+from testbed.waiting import eventually
 from tests.e2e.visit import SERVICE_ACCOUNT
 
 pytestmark = pytest.mark.real
+
+
+async def no_pool_has_gpus(client):
+    """Earlier tests' nodes are gone, and a pool that changed during the test would give wrong verdicts."""
+    pools = [pool for kind in (GPU_POOL, CLUSTER_GPU_POOL) for pool in await client.list(kind)]
+    return not any(pool.status.capacity.total for pool in pools)
 
 
 async def test_an_account_that_can_only_read_tests_the_pools_that_exist(visit, tmp_path):
@@ -21,6 +29,7 @@ async def test_an_account_that_can_only_read_tests_the_pools_that_exist(visit, t
     binding = f"--clusterrole={name}", f"--serviceaccount={name}:reader"
     plane.run("kubectl", "create", "clusterrolebinding", name, *binding)
     kubeconfig = plane.write_kubeconfig(tmp_path / "kubeconfig", {"token": await visit.token("reader", name)})
+    await eventually(lambda: no_pool_has_gpus(visit.client))
     url = f"https://127.0.0.1:{visit.installation.webhook_port}"
     flags = "--url", url, "--kubeconfig", kubeconfig, "--rate", "100", "--duration", "2s", "-o", "json"
     process = await asyncio.create_subprocess_exec(

@@ -21,6 +21,7 @@ from gpuplane.clock import Clock
 from gpuplane.kube.client import Client, Scope
 from testbed.node.images import BUSYBOX
 from testbed.node.product_image import CHECKOUT, product_image
+from testbed.waiting import eventually
 from tests.kubelet.page import Shell, shell_blocks
 from tests.kubelet.sides import RAW_POD, becomes
 from tests.support.cluster import condition
@@ -83,7 +84,9 @@ class Reader:
 
     async def has_logged_no_error(self):
         for pod in await self.system_pods():
-            log = await self.shell.run(f"kubectl logs --namespace {SYSTEM} {pod['metadata']['name']}")
+            # A kubelet that has just started has no log of a Pod that it has yet to take on.
+            command = f"kubectl logs --namespace {SYSTEM} {pod['metadata']['name']} || true"
+            log = await eventually(partial(self.shell.run, command))
             entries = [json.loads(line) for line in log.splitlines()]
             assert entries and [entry for entry in entries if entry["level"].lower() == "error"] == []
 

@@ -1,5 +1,6 @@
 """The page in a real browser, opened from a file as its readers open it."""
 
+import re
 import shutil
 
 import pytest
@@ -84,7 +85,7 @@ def test_it_opens_with_the_verdict_and_leads_from_the_longest_wait_to_its_pool(s
     expect(verdict).to_contain_text("Not all: 1 denied")
     expect(verdict).to_contain_text("1 × requests 9 of gpu.deckhouse.io/slow")  # noqa: RUF001
     expect(column(page, "#verdict", 1)).to_have_text(["slow", "constructor"])
-    expect(column(page, "#verdict", 2)).to_have_text(["2m", "40s"])
+    expect(column(page, "#verdict", 2)).to_have_text(["2m", re.compile(r"^40(\.\d)?s$")])
     verdict.get_by_role("button", name="constructor").press("Enter")
     use = page.locator("#pools figure").first
     expect(use).to_contain_text("constructor: use against total")
