@@ -6,6 +6,7 @@ from functools import partial
 import typer
 
 from agent.cdi.choice import choose_injector
+from agent.engines.hami.folder import HamiFolder
 from agent.hardware.backends import open_backend
 from agent.kubelet.directory import KubeletDirectory
 from agent.process import serve_node
@@ -19,6 +20,8 @@ def main(settings: Settings) -> None:
     injector = choose_injector(
         settings.injection, backend=backend, site=settings.site, cdi_dir=settings.cdi_dir, kubelet=directory
     )
+    library, host_root = settings.hami_library, settings.site.host_root
+    hami = HamiFolder(settings.hami_dir, library=library, host_root=host_root) if library else None
     run_process(
         partial(
             serve_node,
@@ -26,6 +29,7 @@ def main(settings: Settings) -> None:
             hardware=backend.hardware,
             directory=directory,
             injector=injector,
+            hami_files=hami,
             application_xids=settings.application_xids,
         ),
         kubeconfig=settings.kubeconfig,

@@ -66,6 +66,8 @@ def agent(
     driver_roots: options.DriverRootsOption = None,
     injection: options.InjectionOption = Injection.ENV,
     cdi_dir: options.CdiDirOption = options.CDI_DIR,
+    hami_library: options.HamiLibraryOption = None,
+    hami_dir: options.HamiDirOption = options.HAMI_DIR,
     application_xids: Annotated[
         str | None,
         option(
@@ -89,6 +91,8 @@ def agent(
         kubelet_dir=options.kubelet_directory(kubelet_dir).root,
         injection=injection,
         cdi_dir=cdi_dir.absolute(),
+        hami_library=hami_library,
+        hami_dir=hami_dir,
         application_xids=_parse_xids(application_xids),
         kubeconfig=kubeconfig,
         metrics_address=metrics_address,

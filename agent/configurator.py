@@ -14,13 +14,15 @@ from agent.holding import DRAINING, Holding
 from agent.obstacle import Obstacle
 from agent.occupancy import Occupancy
 from agent.offers import Offers, Served
-from gpuplane.api.node_state import GpuReport, MigModeRecord, Offer, Problem, Report
+from gpuplane.api.node_state import BACKEND_CONFLICT, GpuReport, MigModeRecord, Offer, Problem, Report
 from gpuplane.api.pool import Backend
 
 # Only while something is wrong does the agent poll: soon for a Pod or the kubelet, less often for a repair.
 DRAIN_POLL_SECONDS = 2.0
 REPAIR_POLL_SECONDS = 15.0
 AT_ONCE_SECONDS = 0.1
+
+_WAITING_FOR_PODS = (DRAINING, BACKEND_CONFLICT)
 
 
 class Configurator:
@@ -79,6 +81,7 @@ class Configurator:
         if self._offers.served:
             self._withdraw()
         self._take_stock(await self._monitor.look())
+        await self._drop_unusable()
         wishes, left, monitor = self._wishes, tuple(self._occupancy.leaving), self._monitor
         gpus = [*monitor.survey.gpus, *(Gpu(card, answers=False) for card in monitor.missing.values())]
         cordoned = tuple(
@@ -88,7 +91,8 @@ class Configurator:
         )
         await self._offers.publish()
 
-        holding = Holding(self._offers.engines.values(), None if monitor.released else self._hardware)
+        hardware = None if monitor.released else self._hardware
+        holding = Holding(self._offers.engines.values(), hardware, serving=self._offers.backends())
         obstacles: dict[str, Problem] = {}
         for batch in self._batches(wishes):
             ready = {}
@@ -101,7 +105,7 @@ class Configurator:
                     obstacles[uuid] = obstacle.problem
             await self._hand_over(ready, obstacles, wishes)
 
-        draining = [uuid for uuid, problem in obstacles.items() if problem.reason == DRAINING]
+        draining = [uuid for uuid, problem in obstacles.items() if problem.reason in _WAITING_FOR_PODS]
         if await self._occupancy.review(
             gpus, holding, self._health, left=left, cordoned=cordoned, draining=draining
         ):
@@ -187,6 +191,16 @@ class Configurator:
                 served.shaken |= upset
                 served.unverified |= gpu.hardware.uuid in doubtful
 
+    async def _drop_unusable(self) -> None:
+        """The pass then tries to serve such a GPU anew, and reports what stops that."""
+        for uuid, served in list(self._offers.served.items()):
+            layout = served.target.layout
+            try:
+                await self._offers.engines[layout.backend].require_usable(served.gpu, layout.resource)
+            except Obstacle:
+                self._offers.served.pop(uuid, None)
+                self._occupancy.leaving[uuid] = None
+
     def _batches(self, wishes: Mapping[str, Wish]) -> list[list[Gpu]]:
         """The GPUs that need work, the quickest first, so that a slow change keeps no other from its pool."""
 
@@ -224,6 +238,8 @@ class Configurator:
             raise Obstacle("BackendUnavailable", f"this agent has no {backend} engine; use another pool")
         # One that is served has been nobody else's since it was found free.
         if uuid not in self._offers.served:
+            await self._offers.engines[backend].require_usable(gpu, target.layout.resource)
+            await holding.take_node(backend)
             await holding.require_free(gpu, unless_under=pool_tag(target.pool_uid), then="it joins")
         if self.target_of(uuid) != target:
             return None
@@ -263,7 +279,8 @@ class Configurator:
         survey, problems = self._monitor.survey, self._obstacles.values()
         if self._pass_due:
             return AT_ONCE_SECONDS
-        if self._monitor.release.cause or any(p.reason in (DRAINING, KUBELET_UNAVAILABLE) for p in problems):
+        passing = (*_WAITING_FOR_PODS, KUBELET_UNAVAILABLE)
+        if self._monitor.release.cause or any(problem.reason in passing for problem in problems):
             return DRAIN_POLL_SECONDS
         broken = survey.driver_problem or survey.toolkit_problem or not survey.all_heard
         if broken or problems or self._occupancy.holders or any(gpu.fault for gpu in survey.gpus):

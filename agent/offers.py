@@ -40,6 +40,9 @@ class Offers:
                 dropped[uuid] = None
         return dropped
 
+    def backends(self) -> dict[Backend, None]:
+        return {served.target.layout.backend: None for served in self.served.values()}
+
     def narrow(self) -> None:
         for backend, engine in self.engines.items():
             engine.narrow(self._servings(backend))
@@ -76,4 +79,9 @@ class Offers:
             failed_starts=health.failed_starts,
             locality=gpu.locality,
             pack=target.layout.scheduling.strategy is Strategy.BIN_PACK,
+            backend=target.layout.backend,
+            pool_name=target.pool.name,
+            product=gpu.hardware.product,
+            memory_mib=gpu.hardware.memory_mib,
+            pci_address=gpu.hardware.pci.address,
         )

@@ -13,6 +13,7 @@ from gpuplane.process.options import option
 
 KUBELET_DIR = Path("/var/lib/kubelet")
 CDI_DIR = Path("/var/run/cdi")
+HAMI_DIR = Path("/var/lib/gpuplane/hami")
 HOST_ROOT = Path("/")
 # The GPU Operator's driver container, and the node's own packages.
 DRIVER_ROOTS = (Path("/run/nvidia/driver"), Path("/"))
@@ -52,6 +53,34 @@ CdiDirOption = Annotated[
         metavar="DIR",
         file_okay=False,
         readable=False,
+    ),
+]
+
+
+def _parse_node_path(text: str | Path) -> Path:
+    """The kubelet is told such a path, in a message that takes only UTF-8."""
+    path = Path(text)
+    if not (path.is_absolute() and path.name and str(path).isprintable()):
+        raise typer.BadParameter(f"{str(text)!r} is not a plain, absolute path below /")
+    return path
+
+
+HamiLibraryOption = Annotated[
+    Path | None,
+    option(
+        "--hami-library",
+        "The path on the node of HAMi-core's libvgpu.so. Without it, no card is offered under HAMi.",
+        metavar="FILE",
+        parser=_parse_node_path,
+    ),
+]
+HamiDirOption = Annotated[
+    Path,
+    option(
+        "--hami-dir",
+        "Where to keep the files that HAMi-core needs in each container. The same path here and on the node.",
+        metavar="DIR",
+        parser=_parse_node_path,
     ),
 ]
 

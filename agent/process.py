@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Collection
 
 from agent.configurator import Configurator
+from agent.engines.hami.files import HamiFiles
 from agent.engines.injection import Injector
 from agent.hardware.bounded import CALL_SECONDS
 from agent.hardware.interface import GpuHardware
@@ -30,6 +31,7 @@ async def serve_node(
     hardware: GpuHardware,
     directory: KubeletDirectory,
     injector: Injector | None = None,
+    hami_files: HamiFiles | None = None,
     application_xids: Collection[int] = APPLICATION_XIDS,
     call_seconds: float = CALL_SECONDS,
 ) -> None:
@@ -75,6 +77,7 @@ async def serve_node(
             hardware=hardware,
             kubelet=link,
             injector=injector,
+            hami_files=hami_files,
             fault_store=FaultFile(directory.plugins),
             application_xids=application_xids,
             call_seconds=call_seconds,

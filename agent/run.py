@@ -7,7 +7,10 @@ from agent.assignments import Assignments, Wish
 from agent.configurator import Configurator
 from agent.debounce import Debouncer
 from agent.engines.device_plugin import DevicePluginEngine
+from agent.engines.hami.engine import HamiEngine
+from agent.engines.hami.files import HamiFiles
 from agent.engines.injection import EnvironmentInjector, Injector
+from agent.engines.interface import Engine
 from agent.engines.plugin import KubeletLink
 from agent.hardware.bounded import CALL_SECONDS, BoundedHardware
 from agent.hardware.interface import Gpu, GpuHardware, HardwareEvent
@@ -19,7 +22,7 @@ from gpuplane.api import names
 from gpuplane.api.pool import Backend
 from gpuplane.kube.client import Client
 from gpuplane.kube.errors import ApiError
-from gpuplane.tasks import TaskScope
+from gpuplane.tasks import TaskScope, run_together
 
 # Longer than the gap between a busy controller's writes to one node, so that they make one pass.
 QUIET_SECONDS = 0.3
@@ -34,6 +37,7 @@ async def run_agent(
     hardware: GpuHardware,
     kubelet: KubeletLink,
     injector: Injector | None = None,
+    hami_files: HamiFiles | None = None,
     fault_store: FaultStore | None = None,
     application_xids: Collection[int] = APPLICATION_XIDS,
     call_seconds: float = CALL_SECONDS,
@@ -87,11 +91,15 @@ async def run_agent(
             request=reporter.release_request,
         )
         injector = injector or EnvironmentInjector()
-        engine = DevicePluginEngine(kubelet, injector, on_offered=on_outcome)
+        endpoints = DevicePluginEngine(kubelet, injector, on_offered=on_outcome)
+        engines: dict[Backend, Engine] = {
+            Backend.DEVICE_PLUGIN: endpoints,
+            Backend.HAMI: HamiEngine(endpoints, injector, hami_files, scope=scope, on_change=changes.poke),
+        }
         running = configurator = Configurator(
             bounded,
             monitor,
-            {Backend.DEVICE_PLUGIN: engine},
+            engines,
             injector,
             wish_for=wish_for,
             previous=reporter.stored(),
@@ -106,6 +114,6 @@ async def run_agent(
                 await changes.wait(again_in)
                 again_in = await configurator.reconcile()
         finally:
-            await engine.close()
+            await run_together(*(engine.close() for engine in engines.values()))
             await bounded.close_within(CLOSE_SECONDS)
             hardware.listen(None)

@@ -17,6 +17,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     kubelet_dir: Path
     injection: Injection
     cdi_dir: Path
+    hami_library: Path | None
+    hami_dir: Path
     application_xids: tuple[int, ...]
     kubeconfig: Path | None
     metrics_address: Address | None

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from agent.cdi.folder import SpecFolder
 from agent.cdi.source import EditSource
+from agent.engines.hami.folder import HamiFolder
 from agent.hardware.backends import HardwareBackend
 from agent.hardware.interface import GpuHardware, Partition, Survey
 from agent.kubelet import calls
@@ -42,11 +43,17 @@ class Cdi(NamedTuple):
     folder: SpecFolder
 
 
-def examine(backend: HardwareBackend, directory: KubeletDirectory, cdi: Cdi | None = None) -> list[Finding]:
+def examine(
+    backend: HardwareBackend,
+    directory: KubeletDirectory,
+    cdi: Cdi | None = None,
+    hami: HamiFolder | None = None,
+) -> list[Finding]:
     survey = _survey(backend.hardware)
     return [
         *_hardware(backend, survey),
         *(_cdi(cdi, survey) if cdi else ()),
+        *(_hami(hami) if hami else ()),
         _plugin_directory(directory),
         *asyncio.run(_sockets(directory)),
     ]
@@ -133,6 +140,19 @@ def _cdi(cdi: Cdi, survey: Survey | None) -> Iterator[Finding]:
         yield _verdict("cdi-directory", obstacle.problem)
     else:
         yield _verdict("cdi-directory", None, f"{cdi.folder.path} is writable")
+
+
+def _hami(folder: HamiFolder) -> Iterator[Finding]:
+    for check, probe, found in (
+        ("hami-library", folder.read_library, f"{folder.library} is a shared library"),
+        ("hami-directory", folder.require_writable, f"{folder.root} is writable"),
+    ):
+        try:
+            probe()
+        except Obstacle as obstacle:
+            yield _verdict(check, obstacle.problem)
+        else:
+            yield _verdict(check, None, found)
 
 
 def _plugin_directory(directory: KubeletDirectory) -> Finding:

@@ -37,6 +37,8 @@ def doctor(
     driver_roots: options.DriverRootsOption = None,
     injection: options.InjectionOption = Injection.ENV,
     cdi_dir: options.CdiDirOption = options.CDI_DIR,
+    hami_library: options.HamiLibraryOption = None,
+    hami_dir: options.HamiDirOption = options.HAMI_DIR,
     output: OutputOption = Output.TABLE,
 ) -> None:
     """On a GPU node or in the agent's Pod: tell what is missing, and exit 1 if anything is. Read-only."""
@@ -48,9 +50,11 @@ def doctor(
     from agent.cdi.choice import edit_source
     from agent.cdi.folder import SpecFolder
     from agent.doctor.checks import Cdi, Result, examine
+    from agent.engines.hami.folder import HamiFolder
 
     cdi = Cdi(edit_source(backend, site), SpecFolder(cdi_dir)) if injection is Injection.CDI else None
-    findings = examine(backend, directory, cdi)
+    hami = HamiFolder(hami_dir, library=hami_library, host_root=site.host_root) if hami_library else None
+    findings = examine(backend, directory, cdi, hami)
     well = all(finding.result is not Result.MISSING for finding in findings)
     with results() as console:
         if output is Output.JSON:

@@ -1,15 +1,18 @@
-"""The DevicePlugin backend: one endpoint for each pool that has a GPU on this node."""
+"""The DevicePlugin backend: one endpoint for each pool that has a GPU on this node, HAMi's included."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
+from itertools import chain
 
 from agent.engines.holders import Holders
 from agent.engines.injection import Injector
 from agent.engines.interface import KUBELET_UNAVAILABLE, Holder, Serving
-from agent.engines.plugin import DevicePlugin, KubeletLink
+from agent.engines.plugin import Answer, DevicePlugin, KubeletLink
+from agent.hardware.interface import Gpu
 from agent.obstacle import Obstacle
 from gpuplane.api.node_state import Problem
+from gpuplane.api.pool import Backend, PoolResource
 from gpuplane.tasks import run_together
 
 FAREWELL_SECONDS = 2.0
@@ -24,6 +27,9 @@ _REMEDY = "check that it runs, and that --kubelet-dir is its root directory"
 class DevicePluginEngine:
     def __init__(self, link: KubeletLink, injector: Injector, *, on_offered: Callable[[], None]) -> None:
         self._injector = injector
+        self._answers: dict[Backend, Answer] = {}
+        self._servings: dict[Backend, Sequence[Serving]] = {}
+        # By resource, which a pool that is created again takes to another backend.
         self._wanted: dict[str, list[Serving]] = {}
         self._link = link
         self._on_offered = on_offered
@@ -33,13 +39,23 @@ class DevicePluginEngine:
         self._lingering = "", 0.0
         self._holders = Holders(link, send_list=self._send_list)
 
-    async def offer(self, servings: Sequence[Serving]) -> None:
-        self.narrow(servings)
+    def answer_for(self, backend: Backend, answer: Answer) -> None:
+        """For an engine that offers through this one, and gives a container more than its GPUs."""
+        self._answers[backend] = answer
+
+    async def require_usable(self, gpu: Gpu, resource: PoolResource) -> None:
+        """It needs only the kubelet, whose absence is a `hindrance`."""
+
+    async def offer(self, servings: Sequence[Serving], backend: Backend = Backend.DEVICE_PLUGIN) -> None:
+        self.narrow(servings, backend)
         await self._open_missing()
 
-    def narrow(self, servings: Sequence[Serving]) -> None:
+    def narrow(self, servings: Sequence[Serving], backend: Backend = Backend.DEVICE_PLUGIN) -> None:
+        if not (servings or self._servings.get(backend)):
+            return
+        self._servings[backend] = servings
         self._wanted = {}
-        for serving in servings:
+        for serving in chain.from_iterable(self._servings.values()):
             self._wanted.setdefault(serving.resource_name, []).append(serving)
         for resource, plugin in self._plugins.items():
             plugin.update(tuple(self._wanted.get(resource, ())))
@@ -65,6 +81,9 @@ class DevicePluginEngine:
                 KUBELET_UNAVAILABLE, f"the kubelet does not say which GPUs are held ({error}); {_REMEDY}"
             ) from error
 
+    async def unmounted(self, host_paths: Collection[str]) -> list[str]:
+        return await self._holders.unmounted(host_paths)
+
     async def close(self) -> None:
         for task in self._leaving.values():
             task.cancel()
@@ -89,6 +108,7 @@ class DevicePluginEngine:
             injector=self._injector,
             on_sent=self._on_offered,
             on_allocate=self._holders.note_allocation,
+            answers=self._answers,
         )
         plugin.update(tuple(self._wanted.get(resource, ())))
         self._holders.note_plugin(resource)

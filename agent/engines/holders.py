@@ -9,11 +9,12 @@ forget its ended Pods, though not before it knows all the others, and any list o
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 
 from agent.engines.interface import Holder
-from agent.engines.plugin import Checkpoint, KubeletLink, parse_device_id, placement_in
+from agent.engines.plugin import Checkpoint, KubeletLink, backend_in, parse_device_id, placement_in
 from gpuplane.api import names
+from gpuplane.api.pool import Backend
 
 # How long an answered allocation may take to reach the kubelet's books. Until then we count it ourselves.
 IN_FLIGHT_SECONDS = 10.0
@@ -25,8 +26,8 @@ STARTING = "a Pod that is starting"
 INHERITED = "any Pod that was starting as the agent restarted"
 
 _POOLS = (names.NAMESPACED_PREFIX, names.CLUSTER_PREFIX)
-# A GPU's UUID, a pool's tag, and a MIG instance's placement.
-_Key = tuple[str, str, int | None]
+# A GPU's UUID, a pool's tag, a MIG instance's placement, and the pool's backend.
+_Key = tuple[str, str, int | None, Backend | None]
 
 
 class Holders:
@@ -61,7 +62,20 @@ class Holders:
         found = {(_key(unit), name): None for unit, name in listed}
         booked = {key for key, _ in found}
         found.update({(key, name): None for key, (_, name) in self._in_flight.items() if key not in booked})
-        return [Holder(uuid, tag, name, start) for (uuid, tag, start), name in found]
+        return [Holder(uuid, tag, name, start, backend) for (uuid, tag, start, backend), name in found]
+
+    async def unmounted(self, host_paths: Collection[str]) -> list[str]:
+        """Those that no container in the kubelet's books mounts. Raises `OSError` if that cannot be known."""
+        if not host_paths:
+            return []
+        named = {unit for held in await self._link.held_devices() for unit in held.ids}
+        checkpoint = await self._link.checkpoint()
+        # Only a file that is written after the question proves a container gone.
+        if _unlisted(checkpoint, named) or _unmounted(checkpoint, host_paths):
+            before, checkpoint = checkpoint, await self._rewritten(checkpoint)
+            if checkpoint is before:
+                raise OSError("it writes no new device checkpoint")
+        return _unmounted(checkpoint, host_paths)
 
     async def _current_checkpoint(self, named: set[str], since: float) -> Checkpoint:
         """It also ends the allocations in flight that are older than `since`."""
@@ -118,7 +132,12 @@ class Holders:
 
 
 def _key(unit: str) -> _Key:
-    return *parse_device_id(unit), placement_in(unit)
+    return *parse_device_id(unit), placement_in(unit), backend_in(unit)
+
+
+def _unmounted(checkpoint: Checkpoint, host_paths: Collection[str]) -> list[str]:
+    mounted = {path for entry in checkpoint.entries for path in entry.host_paths}
+    return [path for path in host_paths if path not in mounted]
 
 
 def _unlisted(checkpoint: Checkpoint, named: set[str]) -> list[tuple[str, str]]:

@@ -20,9 +20,16 @@ class Part(NamedTuple):
     partition: Partition
 
 
+class Mount(NamedTuple):
+    container_path: str
+    host_path: str
+    read_only: bool
+
+
 class ContainerAllocation(NamedTuple):
     envs: dict[str, str]
     cdi_devices: tuple[str, ...] = ()
+    mounts: tuple[Mount, ...] = ()
 
 
 class Injector(Protocol):

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple, Protocol
 
-from agent.hardware.interface import Locality, Partition
+from agent.hardware.interface import Gpu, Locality, Partition
 from gpuplane.api.node_state import Problem
+from gpuplane.api.pool import Backend, PoolResource
 
 KUBELET_UNAVAILABLE = "KubeletUnavailable"
 
@@ -25,6 +26,12 @@ class Serving(NamedTuple):
     locality: Locality = Locality()
     # Under BinPack: fill one card before the next.
     pack: bool = False
+    backend: Backend = Backend.DEVICE_PLUGIN
+    pool_name: str = ""
+    product: str = ""
+    # The whole card's. 0 if NVML does not say.
+    memory_mib: int = 0
+    pci_address: str = ""
 
 
 class Holder(NamedTuple):
@@ -37,6 +44,8 @@ class Holder(NamedTuple):
     name: str
     # The placement of the MIG instance, if it has one of ours.
     start: int | None = None
+    # None under another device plugin, which keeps only this GPU from us.
+    backend: Backend | None = None
 
 
 @lru_cache(maxsize=64)
@@ -46,6 +55,12 @@ def pool_tag(pool_uid: str) -> str:
 
 
 class Engine(Protocol):
+    async def require_usable(self, gpu: Gpu, resource: PoolResource) -> None:
+        """Raises `Obstacle` to keep a GPU from the kubelet, or to take it back.
+
+        It is asked in each pass, before the GPU is touched, and polled for as long as it raises.
+        """
+
     async def offer(self, servings: Sequence[Serving]) -> None:
         """Offer exactly these. From the moment it returns, no other GPU can be allocated."""
 

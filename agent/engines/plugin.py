@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 from agent.engines import preference
 from agent.engines.injection import ContainerAllocation, Injector, Part
 from agent.engines.interface import Serving, pool_tag
+from gpuplane.api.pool import Backend
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +36,8 @@ class CheckpointEntry(NamedTuple):
     pod_uid: str
     resource_name: str
     ids: tuple[str, ...]
+    # What it mounts each time it starts, by its plugin's answer.
+    host_paths: tuple[str, ...] = ()
 
 
 class Checkpoint(NamedTuple):
@@ -49,8 +52,20 @@ class Checkpoint(NamedTuple):
     intact: bool = True
 
 
+class Unit(NamedTuple):
+    """What is behind a device id."""
+
+    serving: Serving
+    part: Part
+    healthy: bool
+
+
 class AllocationRefused(Exception):
     pass
+
+
+# Works out what one container gets. Raises `AllocationRefused`.
+Answer = Callable[[Sequence[Unit]], ContainerAllocation]
 
 
 class KubeletLink(Protocol):
@@ -72,23 +87,33 @@ class KubeletLink(Protocol):
         """The namespace/name of those Pods that the node knows."""
 
 
-def _units(serving: Serving) -> Iterator[tuple[str, Part]]:
-    """Device ids, `<GPU UUID>_<pool tag>[_m<placement>][_s<slice>]`, each with the part behind it."""
+def _units(serving: Serving) -> Iterator[tuple[str, Unit]]:
+    """By device id: `<GPU UUID>_<pool tag>[_h][_m<placement>][_s<slice>]`, where `_h` marks HAMi's."""
+    stem = f"{serving.gpu_uuid}_{pool_tag(serving.pool_uid)}{'_h' if serving.backend is Backend.HAMI else ''}"
     for partition in serving.partitions:
-        unit = f"{serving.gpu_uuid}_{pool_tag(serving.pool_uid)}"
-        if partition.start is not None:
-            unit += f"_m{partition.start}"
-        part = Part(serving.gpu_uuid, partition)
+        name = stem if partition.start is None else f"{stem}_m{partition.start}"
+        healthy = serving.healthy and partition.start not in serving.failed_starts
+        unit = Unit(serving, Part(serving.gpu_uuid, partition), healthy)
         if serving.slices == 1:
-            yield unit, part
+            yield name, unit
         else:
-            yield from ((f"{unit}_s{index}", part) for index in range(serving.slices))
+            yield from ((f"{name}_s{index}", unit) for index in range(serving.slices))
+
+
+def parts_of(units: Sequence[Unit]) -> list[Part]:
+    return list(dict.fromkeys(unit.part for unit in units))
 
 
 def parse_device_id(device_id: str) -> tuple[str, str]:
     """The GPU's UUID and the pool tag. NVIDIA's own ids, `<UUID>` and `<UUID>::<n>`, have no tag."""
     uuid, _, rest = device_id.partition("::")[0].partition("_")
     return uuid, rest.partition("_")[0]
+
+
+def backend_in(device_id: str) -> Backend | None:
+    """None for another plugin's id. It outlives the pool, which may be gone while its Pods run."""
+    found = re.match(r"GPU-[^_]+_[0-9a-f]{8}(_h)?(_|$)", device_id)
+    return found and (Backend.HAMI if found[1] else Backend.DEVICE_PLUGIN)
 
 
 def placement_in(device_id: str) -> int | None:
@@ -104,15 +129,18 @@ class DevicePlugin:
         injector: Injector,
         on_sent: Callable[[], None],
         on_allocate: Callable[[Sequence[str]], None],
+        answers: Mapping[Backend, Answer] = MappingProxyType({}),
     ) -> None:
+        """`answers` has the backends whose containers get more than their GPUs."""
         self._injector = injector
+        self._answers = answers
         self.resource_name = resource_name
         # What a kubelet last received.
         self.sent: tuple[Serving, ...] = ()
         # Why no kubelet is listening, once its link has given up on a quick return.
         self.trouble = ""
         self._servings: tuple[Serving, ...] = ()
-        self._units: dict[str, tuple[Part, bool]] = {}
+        self._units: dict[str, Unit] = {}
         self._on_sent = on_sent
         self._on_allocate = on_allocate
         self._streams = 0
@@ -123,11 +151,7 @@ class DevicePlugin:
     def update(self, servings: tuple[Serving, ...]) -> None:
         if servings != self._servings:
             self._servings = servings
-            self._units = {
-                unit: (part, s.healthy and part.partition.start not in s.failed_starts)
-                for s in servings
-                for unit, part in _units(s)
-            }
+            self._units = {name: unit for serving in servings for name, unit in _units(serving)}
             self.send_again()
 
     def send_again(self) -> None:
@@ -154,10 +178,9 @@ class DevicePlugin:
         try:
             while True:
                 servings, edition = self._servings, self._edition
-                numa = {serving.gpu_uuid: serving.locality.numa_node for serving in servings}
                 yield [
-                    PluginDevice(unit, healthy, numa[part.gpu_uuid])
-                    for unit, (part, healthy) in self._units.items()
+                    PluginDevice(name, unit.healthy, unit.serving.locality.numa_node)
+                    for name, unit in self._units.items()
                 ]
                 self.sent, self.trouble = servings, ""
                 self._wake()
@@ -172,7 +195,7 @@ class DevicePlugin:
         """For one container. Never raises, since on an error the kubelet would fail the Pod."""
         try:
             stock = preference.Stock(
-                {u: (part.gpu_uuid, part.partition.start) for u, (part, good) in self._units.items() if good},
+                {n: (u.part.gpu_uuid, u.part.partition.start) for n, u in self._units.items() if u.healthy},
                 {serving.gpu_uuid: serving.locality for serving in self._servings},
                 any(serving.pack for serving in self._servings),
             )
@@ -184,10 +207,13 @@ class DevicePlugin:
     def allocate(self, ids: Sequence[str]) -> ContainerAllocation:
         """For one container. The kubelet's list may lag ours, so a withdrawn id is refused here."""
         for unit in ids:
-            if unit not in self._units or not self._units[unit][1]:
+            if unit not in self._units or not self._units[unit].healthy:
                 raise AllocationRefused(f"{self.resource_name} no longer offers the device {unit}")
+        units = [self._units[unit] for unit in ids]
+        answer = self._answers.get(units[0].serving.backend) if units else None
+        given = answer(units) if answer else self._injector.inject(parts_of(units))
         self._on_allocate(ids)
-        return self._injector.inject(list(dict.fromkeys(self._units[unit][0] for unit in ids)))
+        return given
 
     def _change(self) -> asyncio.Future[None]:
         self._waiters.append(asyncio.get_running_loop().create_future())

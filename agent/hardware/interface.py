@@ -73,6 +73,8 @@ class Partition(NamedTuple):
     instance_id: int | None = None
     compute_id: int | None = None
     profile: str = ""
+    # A MIG instance's own memory. 0 for a card, and where NVML does not say.
+    memory_mib: int = 0
 
 
 class GpuHardware(Protocol):

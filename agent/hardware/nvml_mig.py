@@ -21,6 +21,7 @@ class Profile(NamedTuple):
     id: int
     slices: int
     capacity: int
+    memory_mib: int
 
 
 def _enumerate(lookup: Callable[[int], Any]) -> list[Any]:
@@ -39,7 +40,10 @@ def _enumerate(lookup: Callable[[int], Any]) -> list[Any]:
 
 def read_profiles(nvml: Any, handle: Any) -> tuple[Profile, ...]:
     infos = _enumerate(lambda enum: nvml.nvmlDeviceGetGpuInstanceProfileInfo(handle, enum))
-    profiles = (Profile(i.name.removeprefix("MIG "), i.id, i.sliceCount, i.instanceCount) for i in infos)
+    profiles = (
+        Profile(i.name.removeprefix("MIG "), i.id, i.sliceCount, i.instanceCount, i.memorySizeMB)
+        for i in infos
+    )
     return tuple(sorted(profiles, key=lambda profile: (profile.slices, -profile.capacity, profile.name)))
 
 
@@ -98,7 +102,15 @@ class MigGpu:
         infos = sorted(map(nvml.nvmlGpuInstanceGetInfo, instances), key=lambda info: info.placement.start)
         minor = self.minor()
         partitions = tuple(
-            Partition(devices[i.id][0], i.placement.start, minor, i.id, devices[i.id][1], profile.name)
+            Partition(
+                devices[i.id][0],
+                i.placement.start,
+                minor,
+                i.id,
+                devices[i.id][1],
+                profile.name,
+                profile.memory_mib,
+            )
             for i in infos
             if i.id in devices
         )

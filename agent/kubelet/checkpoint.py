@@ -6,9 +6,11 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import msgspec
+from google.protobuf.message import DecodeError
 
 from agent.engines.plugin import Checkpoint, CheckpointEntry
 from agent.kubelet.directory import KubeletDirectory
+from agent.kubelet.wire.deviceplugin_pb2 import ContainerAllocateResponse
 
 # 64 GPUs of 7 instances of 64 slices, all offered and all held, take 4 MiB.
 MOST_BYTES = 8 << 20
@@ -46,7 +48,7 @@ def read(directory: KubeletDirectory) -> Checkpoint:
     except UNREADABLE as error:
         raise OSError(f"its device checkpoint {path} is damaged, or in an unknown format: {error}") from None
     entries = tuple(
-        CheckpointEntry(entry.pod_uid, entry.resource_name, _ids(entry))
+        CheckpointEntry(entry.pod_uid, entry.resource_name, _ids(entry), _host_paths(entry))
         for entry in file.data.pod_device_entries or ()
     )
     return Checkpoint(
@@ -70,6 +72,14 @@ def content_of(path: Path) -> tuple[bytes, int]:
 def _ids(entry: Entry) -> tuple[str, ...]:
     groups = entry.device_ids.values() if isinstance(entry.device_ids, dict) else [entry.device_ids]
     return tuple(dict.fromkeys(unit for group in groups for unit in group))
+
+
+def _host_paths(entry: Entry) -> tuple[str, ...]:
+    try:
+        answer = ContainerAllocateResponse.FromString(entry.alloc_resp or b"")
+    except DecodeError:
+        return ()  # Nor could the kubelet start a container from it.
+    return tuple(mount.host_path for mount in answer.mounts)
 
 
 def checksum(books: Books) -> int:

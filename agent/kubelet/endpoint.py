@@ -100,9 +100,10 @@ class Endpoint:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(refusal))
         self._on_allocate()
         answer = messages.AllocateResponse()
-        for envs, cdi_devices in allocations:
+        for envs, cdi_devices, mounts in allocations:
             named = [messages.CDIDevice(name=name) for name in cdi_devices]
-            answer.container_responses.add(envs=envs, cdi_devices=named)
+            mounted = [messages.Mount(**mount._asdict()) for mount in mounts]
+            answer.container_responses.add(envs=envs, mounts=mounted, cdi_devices=named)
         return answer
 
 

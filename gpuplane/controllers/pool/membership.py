@@ -155,8 +155,14 @@ class Membership:
             name, move = device.metadata.name, "joined" if status.pool_ref else "left"
             log.info("%s %s %s", name, move, status.pool_ref or before.pool_ref, extra={"device": name})
         assigned = find_condition(status.conditions, ASSIGNED)
-        if assigned and assigned.reason in _WORTH_AN_EVENT and status.conditions != before.conditions:
+        if assigned and assigned.reason in _WORTH_AN_EVENT and _cause(status) != _cause(before):
             await self._context.events.warn(GPU_DEVICE, device.metadata, assigned.reason, assigned.message)
+
+
+def _cause(status: DeviceStatus) -> tuple[object, ...]:
+    """Without the message, which changes with each Pod that ends."""
+    assigned = find_condition(status.conditions, ASSIGNED)
+    return assigned and assigned.reason, status.last_pool_ref
 
 
 def _is_bystander(device: Device | None) -> bool:

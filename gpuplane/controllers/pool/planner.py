@@ -8,7 +8,7 @@ from gpuplane.api import names
 from gpuplane.api.core import Node
 from gpuplane.api.device import Device, assignments
 from gpuplane.api.eligibility import hardware_problem, marker_problem
-from gpuplane.api.node_state import Problem
+from gpuplane.api.node_state import BACKEND_CONFLICT, Problem
 from gpuplane.api.pool import Backend, Pool, PoolClaim, PoolRef
 from gpuplane.controllers.cache import Cache
 from gpuplane.controllers.node_rules import foreign_owner, is_managed
@@ -16,7 +16,8 @@ from gpuplane.controllers.pool.automatic import AutomaticPools, wants_a_pool
 from gpuplane.controllers.pool.strays import StrayPods
 from gpuplane.controllers.settings import ControllerSettings
 
-MIXED_BACKENDS = "BackendConflict"
+# The agent gives the same reason, while Pods of another backend are left on the node.
+MIXED_BACKENDS = BACKEND_CONFLICT
 STALE_ASSIGNMENT = "StaleAssignment"
 
 
@@ -54,6 +55,7 @@ class Planner:
         seats = _Seats(node, self.strays)
         placements = list(map(self._resolve, devices))
         placements.sort(key=attrgetter("precedence"))
+        self._incumbents_first(placements)
         for placement in placements:
             if (pool := placement.named) and not placement.problem:
                 placement.problem = seats.take(placement.device, pool)
@@ -64,6 +66,18 @@ class Planner:
                         placement.taker = pool.ref.claim
                         break
         return placements
+
+    def _incumbents_first(self, placements: list[Placement]) -> None:
+        """A GPU that moves between two pools of the node's backend must not lose the node to another."""
+        if len({p.named.spec.backend for p in placements if p.named}) < 2:
+            return
+        for placement in placements:
+            ref, uid = placement.device.status.pool_ref, placement.device.status.pool_uid
+            pool = self._cache.winner(ref.name) if ref else None
+            if pool and pool.metadata.uid == uid:
+                backend = pool.spec.backend
+                placements.sort(key=lambda p: not (p.named and p.named.spec.backend is backend))
+                return
 
     def _resolve(self, device: Device) -> Placement:
         if not (device.metadata.annotations and (claims := assignments(device.metadata))):

@@ -1,0 +1,1 @@
+"""The HAMi backend: slices as under DevicePlugin, which a preloaded library holds to their share."""
