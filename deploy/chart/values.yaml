@@ -76,7 +76,7 @@ agent:
   hardware: nvml
   # The node's parent of device-plugins/ and pod-resources/.
   kubeletDir: /var/lib/kubelet
-  # For a kubelet whose --root-dir has moved pod-resources/ alone.
+  # For a kubelet whose --root-dir has moved pod-resources/. plugins_registry/ is taken to be beside it.
   podResourcesDir: ""
   # Where on the node the driver's libraries are looked for, in order.
   driverRoots: [/run/nvidia/driver, /]
@@ -84,6 +84,11 @@ agent:
   injection: env
   # The node's folder for CDI specs. The container runtime must read it, and a reboot should empty it.
   cdiDir: /var/run/cdi
+  hami:
+    # HAMi-core's libvgpu.so, as a path on the node. Empty: the GPUs of HAMi pools are not offered.
+    library: ""
+    # The node's folder for the files of each container.
+    dir: /var/lib/gpuplane/hami
   # XIDs that are an application's fault, and leave the GPU healthy. May be empty.
   applicationXids: [13, 31, 43, 45, 68, 94]
   # Empty: the agent loads the driver's library itself, and so starts on a node that has none.
@@ -102,6 +107,10 @@ agent:
   podLabels: {}
   podAnnotations: {}
   extraEnv: []
+
+dra:
+  # The user names of the schedulers, which alone may claim the units of a DRA pool.
+  schedulerUsers: [system:kube-scheduler]
 
 rbac:
   # Whoever has Kubernetes' view, edit or admin role gets gpuplane-viewer, in the same scope.

@@ -6,10 +6,11 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from gpuplane.api import names
+from gpuplane.api.backends import PLAIN, POD_RULES
 from gpuplane.api.conditions import Condition, find_condition
 from gpuplane.api.core import NAMESPACE
 from gpuplane.api.meta import Object
-from gpuplane.api.pool import CLUSTER_GPU_POOL, CONFIGURED, GPU_POOL, Pool, PoolRef
+from gpuplane.api.pool import CLUSTER_GPU_POOL, CONFIGURED, GPU_POOL, SUPPORTED, Pool, PoolRef
 from gpuplane.kube.client import Client, Scope
 from gpuplane.kube.errors import ApiError
 from gpuplane.kube.informer import Informer
@@ -32,8 +33,16 @@ def is_enabled(namespace: Object | None) -> bool:
 
 
 def misconfiguration(pool: Pool) -> Condition | None:
-    configured = find_condition(pool.status.conditions, CONFIGURED)
-    return configured if configured and configured.status == "False" else None
+    return _failed(pool, CONFIGURED)
+
+
+def lack_of_support(pool: Pool) -> Condition | None:
+    return _failed(pool, SUPPORTED)
+
+
+def _failed(pool: Pool, type: str) -> Condition | None:
+    condition = find_condition(pool.status.conditions, type)
+    return condition if condition and condition.status == "False" else None
 
 
 class Lookup:
@@ -48,7 +57,8 @@ class Lookup:
         # All that admitting a Pod needs. The objects of 1,000 pools do not stay in the processor's cache,
         # so walking them would make a review dearer in a large cluster than in a small one.
         self.enabled_namespaces: set[str] = set()
-        self.configured_totals: dict[str, int] = {}
+        # Of the pools for which size is the only question.
+        self.plain_totals: dict[str, int] = {}
         self.namespaces.on_change(self._note_namespace)
         self.pools.on_change(self._note_pool)
 
@@ -60,9 +70,13 @@ class Lookup:
 
     def _note_pool(self, old: Pool | None, new: Pool | None) -> None:
         if old:
-            self.configured_totals.pop(old.metadata.key, None)
-        if new and not misconfiguration(new):
-            self.configured_totals[new.metadata.key] = new.status.capacity.total
+            self.plain_totals.pop(old.metadata.key, None)
+        if (
+            new
+            and POD_RULES[new.spec.backend] is PLAIN
+            and not (misconfiguration(new) or lack_of_support(new))
+        ):
+            self.plain_totals[new.metadata.key] = new.status.capacity.total
 
     async def fresh_namespace(self, name: str) -> Object | None:
         return await self._live(lambda: self._client.find(NAMESPACE, name), self.namespaces.get(name))

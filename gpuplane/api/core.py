@@ -63,8 +63,20 @@ class PodSpec(Model, frozen=True):
     node_name: str = ""
 
 
+class RequestMapping(Model, frozen=True):
+    request_name: str = ""
+    resource_name: str = ""
+
+
+class ExtendedClaimStatus(Model, frozen=True):
+    """Which requests of the scheduler's ResourceClaim serve each container."""
+
+    request_mappings: tuple[RequestMapping, ...] = ()
+
+
 class PodStatus(Model, frozen=True):
     phase: str = "Pending"
+    extended_resource_claim_status: ExtendedClaimStatus | None = None
 
     @property
     def finished(self) -> bool:

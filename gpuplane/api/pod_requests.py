@@ -30,9 +30,22 @@ def effective_requests(spec: PodSpec, amounts: Amounts) -> dict[str, int]:
 
 def pool_requests(spec: PodSpec) -> dict[PoolClaim, int]:
     """Units by pool. A request for none is no request."""
+    return _by_pool(effective_requests(spec, _pool_units))
+
+
+def summed_requests(spec: PodSpec) -> dict[PoolClaim, int]:
+    """As if no container could have the units of an init container that has ended."""
+    sums: dict[str, int] = {}
+    for container in (*spec.init_containers, *spec.containers):
+        for resource, units in _pool_units(container):
+            sums[resource] = sums.get(resource, 0) + units
+    return _by_pool(sums)
+
+
+def _by_pool(amounts: dict[str, int]) -> dict[PoolClaim, int]:
     return {
         PoolClaim(resource.partition("/")[2], resource.startswith(names.CLUSTER_PREFIX)): units
-        for resource, units in effective_requests(spec, _pool_units).items()
+        for resource, units in amounts.items()
     }
 
 

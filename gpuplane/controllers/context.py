@@ -1,6 +1,6 @@
 """What every controller is given, and the writes that several of them make."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from msgspec.structs import replace
@@ -11,6 +11,7 @@ from gpuplane.api.pool import Pool, PoolRef
 from gpuplane.controllers.cache import Cache
 from gpuplane.controllers.settings import ControllerSettings
 from gpuplane.controllers.sharing import share_parts
+from gpuplane.controllers.support import Support
 from gpuplane.kube.client import Client
 from gpuplane.kube.events import EventRecorder
 from gpuplane.kube.informer import Handler
@@ -35,6 +36,7 @@ class Context:
     cache: Cache
     events: EventRecorder
     settings: ControllerSettings
+    support: Support = field(default_factory=Support)
 
     async def patch_device(self, device: Device, **metadata: dict[str, Any]) -> Device:
         written = await self.client.patch_unchanged(GPU_DEVICE, device.metadata, {"metadata": metadata})

@@ -1,12 +1,14 @@
 """One controller replica: it stands by with no cache, and runs the controllers while it leads."""
 
 import logging
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Protocol
 
 from gpuplane.api import names
 from gpuplane.controllers.bootstrap import Bootstrap
 from gpuplane.controllers.cache import Cache
 from gpuplane.controllers.context import Context
+from gpuplane.controllers.dra.controllers import DraControllers
 from gpuplane.controllers.inventory import Inventory
 from gpuplane.controllers.pool.membership import Membership
 from gpuplane.controllers.pool.planner import Planner
@@ -22,6 +24,18 @@ from gpuplane.tasks import TaskScope, run_together
 log = logging.getLogger(__name__)
 
 
+class BackendControllers(Protocol):
+    """The reconcilers that one backend brings."""
+
+    queues: list[WorkQueue[Any]]
+
+    async def run(self) -> None:
+        """Whatever else it does while this replica leads. The cache is in sync by then."""
+
+
+BACKEND_CONTROLLERS: tuple[Callable[[Context], BackendControllers], ...] = (DraControllers,)
+
+
 class Leadership:
     """All that a replica has only while it leads."""
 
@@ -29,12 +43,14 @@ class Leadership:
         self.cache = cache = Cache(client)
         context = Context(client, cache, EventRecorder(client, component="gpuplane-controller"), settings)
         planner = Planner(cache, settings)
+        self._backends = [backend(context) for backend in BACKEND_CONTROLLERS]
         self.queues: list[WorkQueue[Any]] = [
             Inventory(context, planner).queue,
             Bootstrap(context).queue,
             Membership(context, planner).queue,
             PoolSummary(context).queue,
             Usage(context).queue,
+            *(queue for backend in self._backends for queue in backend.queues),
         ]
         self._workers = settings.concurrency
 
@@ -48,6 +64,8 @@ class Leadership:
             for informer in self.cache.informers:
                 await informer.wait_synced()
             log.info("the cache holds %d devices; reconciling", len(self.cache.devices.values()))
+            for backend in self._backends:
+                scope.spawn(backend.run())
             await run_together(*(queue.run(self._workers) for queue in self.queues))
 
 

@@ -44,11 +44,15 @@ EVERYTHING = {
         "podResourcesDir": "/elsewhere",
         "injection": "cdi",
         "cdiDir": "/data/my specs/",
+        "hami": {"library": "/opt/my hami/libvgpu.so", "dir": "/data/my hami/"},
         "applicationXids": [],
         "runtimeClassName": "nvidia",
         "maxUnavailable": 1,
         "tolerations": [],
         "nodeSelector": {"nvidia.com/gpu.deploy.client": "true"},
+    },
+    "dra": {
+        "schedulerUsers": ["system:kube-scheduler", "system:serviceaccount:volcano-system:volcano-scheduler"]
     },
     "rbac": {"aggregateToView": False},
     "nodeFeatureRule": {"enabled": True},

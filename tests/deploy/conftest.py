@@ -12,5 +12,6 @@ def helm(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def plane():
-    with control_plane(binaries=or_skip(kubernetes_binaries), flags=WITHOUT_CONTROLLERS) as plane:
+    # As Kubernetes 1.34 comes. tests/e2e has the gate on.
+    with control_plane(binaries=or_skip(kubernetes_binaries), flags=WITHOUT_CONTROLLERS, dra=False) as plane:
         yield plane

@@ -16,6 +16,7 @@ import yaml
 from gpuplane.api import names
 from gpuplane.api.core import NAMESPACE, NODE, POD
 from gpuplane.api.device import GPU_DEVICE
+from gpuplane.api.dra import DEVICE_CLASS
 from gpuplane.api.meta import Kind
 from gpuplane.api.node_state import GPU_NODE_STATE
 from gpuplane.api.pool import CLUSTER_GPU_POOL
@@ -27,6 +28,7 @@ from simulator.live.installation import Installation
 from testbed.waiting import eventually
 from tests.deploy.chart import CHART, EVERYTHING, blocks, pod_of
 from tests.support import manifests
+from tests.support.cluster import condition
 from tests.support.opener import Opener
 
 pytestmark = pytest.mark.real
@@ -169,6 +171,16 @@ async def test_an_agent_writes_only_its_own_node_in_this_namespace_too(client, i
         assert await create("mine") == ""
     finally:
         await transport.close()
+
+
+async def test_a_dra_pool_says_that_the_clusters_gate_is_off(client):
+    await client.create(CLUSTER_GPU_POOL, manifests.pool("claimed", backend="DRA"))
+
+    async def supported():
+        return condition(await client.get(CLUSTER_GPU_POOL, "claimed"), "Supported")
+
+    assert await eventually(supported) == ("False", "DRAExtendedResourceDisabled")
+    assert await client.list(DEVICE_CLASS) == []
 
 
 async def test_the_documented_quota_limits_a_pool(client):

@@ -11,7 +11,7 @@ import typer
 import yaml
 
 from agent.health.xids import APPLICATION_XIDS
-from gpuplane.admission.manifests import admission_manifests
+from gpuplane.admission.manifests import SCHEDULER_USER, admission_manifests
 from gpuplane.api import crds
 from gpuplane.controllers.settings import ControllerSettings, DeviceApproval
 from simulator.live.binaries import fetch
@@ -114,6 +114,37 @@ def test_the_agent_keeps_its_cdi_folder_under_either_injection(helm):
         assert {"name": "cdi", "hostPath": {"path": folder, "type": "DirectoryOrCreate"}} in pod["volumes"]
 
 
+def host_paths(objects):
+    """The node's folder behind each of the agent's mounts."""
+    pod = pod_of(objects, "agent")["spec"]
+    paths = {volume["name"]: volume["hostPath"]["path"] for volume in pod["volumes"]}
+    return {mount["mountPath"]: paths[mount["name"]] for mount in pod["containers"][0]["volumeMounts"]}
+
+
+def test_the_plugin_registry_moves_with_the_kubelets_root(helm):
+    registry = "/var/lib/kubelet/plugins_registry"
+    for agent, expected in (
+        ({}, registry),
+        ({"kubeletDir": "/data/k/"}, "/data/k/plugins_registry"),
+        ({"podResourcesDir": "/data/k/pod-resources/"}, "/data/k/plugins_registry"),
+    ):
+        assert host_paths(helm.objects({"agent": agent}))[registry] == expected
+
+
+def test_hamis_folder_is_mounted_at_its_own_path_once_there_is_a_library(helm):
+    assert "hami" not in json.dumps(pod_of(helm.objects(), "agent")).lower()
+    objects = helm.objects(EVERYTHING)
+    folder = variables(objects, "agent")["GPUPLANE_HAMI_DIR"]
+    assert host_paths(objects)[folder] == folder == "/data/my hami"
+
+
+def test_every_rule_on_schedulers_names_those_of_the_values(helm):
+    rules = json.dumps(list(helm.objects(EVERYTHING).values()))
+    assert rules.count(SCHEDULER_USER) == rules.count(str(EVERYTHING["dra"]["schedulerUsers"])) == 2
+    # As an upgrade that reuses an older chart's values leaves them.
+    assert helm.text({"dra": None, "agent": {"hami": None}}) == helm.text()
+
+
 def test_application_xids_are_the_agents_own_unless_listed_or_emptied(helm):
     def given(values):
         return variables(helm.objects(values), "agent").get("GPUPLANE_APPLICATION_XIDS")
@@ -153,6 +184,8 @@ def test_with_cert_manager_the_webhook_may_write_nothing(helm):
         ("--set=agent.hardware=fake", "hardware"),
         ("--set=agent.injection=CDI", "injection"),
         ("--set=agent.cdiDir=/", "cdiDir"),
+        ("--set=agent.hami.library=libvgpu.so", "library"),
+        ("--set=dra.schedulerUsers={it's}", "schedulerUsers"),
         ("--set=agent.applicationXids={13,x}", "applicationXids"),
         ("--set=agent.maxUnavailable=0", "maxUnavailable"),
         ("--set=image.repository=a/b:tag", "repository"),

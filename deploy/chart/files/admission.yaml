@@ -1,6 +1,7 @@
 # What puts admission in force. These expressions are the only copy of the rules that they state:
 # a real API server and the in-memory one both evaluate this file. The chart changes only the
-# namespace and the Service's port, and gpuplane/admission/manifests.yaml is a link to it.
+# namespace, the Service's port and the schedulers' user names, and gpuplane/admission/manifests.yaml
+# is a link to it.
 #
 # The webhooks fail closed. They can afford to, as each sees only the requests that it must judge.
 apiVersion: v1
@@ -128,7 +129,8 @@ items:
             operations: [CREATE, UPDATE, DELETE]
             resources: [gpunodestates, gpunodestates/status]
       matchConditions:
-        - name: from-an-agent
+        - &from-an-agent
+          name: from-an-agent
           expression: request.userInfo.username == 'system:serviceaccount:gpuplane-system:gpuplane-agent'
       validations:
         # A token that is bound to a Pod carries the name of the Pod's node.
@@ -141,6 +143,152 @@ items:
             'an agent may write only the GPUNodeState of its own node, and '
             + (has(request.name) ? request.name : 'a generated name')
             + ' is not the node of its token; run it with a Pod-bound token and the name of that node'
+
+  - apiVersion: admissionregistration.k8s.io/v1
+    kind: ValidatingAdmissionPolicy
+    metadata: {name: gpuplane-agent-own-slices}
+    spec:
+      failurePolicy: Fail
+      matchConstraints:
+        resourceRules:
+          - apiGroups: [resource.k8s.io]
+            apiVersions: [v1]
+            operations: [CREATE, UPDATE, DELETE]
+            resources: [resourceslices]
+      matchConditions: [*from-an-agent]
+      validations:
+        # Neither field can be changed later.
+        - expression: >-
+            has(request.userInfo.extra) && 'authentication.kubernetes.io/node-name' in request.userInfo.extra
+            && (request.operation == 'CREATE'
+            ? has(object.spec.nodeName) && object.spec.driver == 'gpu.deckhouse.io'
+            && request.userInfo.extra['authentication.kubernetes.io/node-name'] == [object.spec.nodeName]
+            : has(oldObject.spec.nodeName) && oldObject.spec.driver == 'gpu.deckhouse.io'
+            && request.userInfo.extra['authentication.kubernetes.io/node-name'] == [oldObject.spec.nodeName])
+          reason: Forbidden
+          messageExpression: >-
+            'an agent may write only the ResourceSlices of driver gpu.deckhouse.io on its own node, and '
+            + (has(request.name) ? request.name : 'this')
+            + ' is not one; run it with a Pod-bound token and the name of that node'
+
+  # The next four leave one way to a DRA pool's units: the claim that a scheduler makes for a Pod's
+  # limits, which the webhooks and the quota have seen. None looks at another driver's claims.
+  - apiVersion: admissionregistration.k8s.io/v1
+    kind: ValidatingAdmissionPolicy
+    metadata: {name: gpuplane-claims}
+    spec:
+      failurePolicy: Fail
+      matchConstraints:
+        resourceRules:
+          - {apiGroups: [resource.k8s.io], apiVersions: [v1], operations: [CREATE, UPDATE], resources: [resourceclaims]}
+      matchConditions:
+        - name: names-a-pools-class
+          expression: >-
+            has(object.spec.devices) && has(object.spec.devices.requests) && object.spec.devices.requests.exists(r,
+            (has(r.exactly) && r.exactly.deviceClassName.endsWith('.gpu.deckhouse.io')) ||
+            (has(r.firstAvailable) && r.firstAvailable.exists(s, s.deviceClassName.endsWith('.gpu.deckhouse.io'))))
+      validations:
+        # By who asks. Anyone can copy the annotation and the owner that a scheduler sets.
+        - expression: request.operation != 'CREATE' || request.userInfo.username in ['system:kube-scheduler']
+          reason: Forbidden
+          messageExpression: >-
+            'ResourceClaim ' + request.namespace + '/' + object.metadata.name
+            + ' names the DeviceClass of a GPU pool, which only a scheduler may claim; request the pool in the'
+            + ' resources.limits of a container. If ' + request.userInfo.username
+            + ' is a scheduler, an administrator can add it to the chart value dra.schedulerUsers'
+        # The owner is the one Pod that may use it.
+        - expression: >-
+            request.operation == 'CREATE' || !has(object.metadata.ownerReferences)
+            || object.metadata.ownerReferences.all(o, has(oldObject.metadata.ownerReferences)
+            && oldObject.metadata.ownerReferences.exists(p, p.uid == o.uid))
+          reason: Forbidden
+          messageExpression: >-
+            'ResourceClaim ' + request.namespace + '/' + object.metadata.name
+            + ' holds units of a GPU pool for one Pod, and cannot gain an owner; request the pool in the'
+            + ' resources.limits of the other Pod'
+
+  - apiVersion: admissionregistration.k8s.io/v1
+    kind: ValidatingAdmissionPolicy
+    metadata: {name: gpuplane-claim-templates}
+    spec:
+      failurePolicy: Fail
+      matchConstraints:
+        resourceRules:
+          - {apiGroups: [resource.k8s.io], apiVersions: [v1], operations: [CREATE], resources: [resourceclaimtemplates]}
+      matchConditions:
+        - name: names-a-pools-class
+          expression: >-
+            has(object.spec.spec) && has(object.spec.spec.devices) && has(object.spec.spec.devices.requests)
+            && object.spec.spec.devices.requests.exists(r,
+            (has(r.exactly) && r.exactly.deviceClassName.endsWith('.gpu.deckhouse.io')) ||
+            (has(r.firstAvailable) && r.firstAvailable.exists(s, s.deviceClassName.endsWith('.gpu.deckhouse.io'))))
+      validations:
+        - expression: "false"
+          reason: Forbidden
+          messageExpression: >-
+            'ResourceClaimTemplate ' + request.namespace + '/' + object.metadata.name
+            + ' names the DeviceClass of a GPU pool, which only a scheduler may claim; request the pool in the'
+            + ' resources.limits of a container'
+
+  - apiVersion: admissionregistration.k8s.io/v1
+    kind: ValidatingAdmissionPolicy
+    metadata: {name: gpuplane-allocations}
+    spec:
+      failurePolicy: Fail
+      matchConstraints:
+        resourceRules:
+          - {apiGroups: [resource.k8s.io], apiVersions: [v1], operations: [UPDATE], resources: [resourceclaims/status]}
+      matchConditions:
+        - name: holds-a-pools-units
+          expression: >-
+            has(object.status) && has(object.status.allocation) && has(object.status.allocation.devices)
+            && has(object.status.allocation.devices.results)
+            && object.status.allocation.devices.results.exists(d, d.driver == 'gpu.deckhouse.io')
+      # Each judges only what is new, so that letting go is never refused.
+      validations:
+        # Any other class may select our devices, if only by selecting everything.
+        - expression: >-
+            (has(oldObject.status) && has(oldObject.status.allocation))
+            || (request.userInfo.username in ['system:kube-scheduler']
+            && object.status.allocation.devices.results.all(d, d.driver != 'gpu.deckhouse.io'
+            || object.spec.devices.requests.exists(r,
+            r.name == d.request && has(r.exactly) && r.exactly.deviceClassName.endsWith('.gpu.deckhouse.io'))))
+          reason: Forbidden
+          messageExpression: >-
+            'ResourceClaim ' + request.namespace + '/' + object.metadata.name
+            + ' would get units of a GPU pool, which only a scheduler may allocate, through the DeviceClass of that'
+            + ' pool; request the pool in the resources.limits of a container, or select another driver in the'
+            + ' DeviceClass or the claim'
+        - expression: >-
+            !has(object.status) || !has(object.status.reservedFor) || object.status.reservedFor.all(c,
+            (has(object.metadata.ownerReferences) && object.metadata.ownerReferences.exists(o, o.uid == c.uid))
+            || (has(oldObject.status) && has(oldObject.status.reservedFor)
+            && oldObject.status.reservedFor.exists(p, p.uid == c.uid)))
+          reason: Forbidden
+          messageExpression: >-
+            'ResourceClaim ' + request.namespace + '/' + object.metadata.name
+            + ' holds units of a GPU pool for one Pod, and no other may share it; request the pool in the'
+            + ' resources.limits of the other Pod'
+
+  # After Kubernetes 1.34 every DeviceClass also answers to this name, which no rule above knows.
+  - apiVersion: admissionregistration.k8s.io/v1
+    kind: ValidatingAdmissionPolicy
+    metadata: {name: gpuplane-implicit-resources}
+    spec:
+      failurePolicy: Fail
+      matchConstraints:
+        resourceRules: [*pod-creation]
+      validations:
+        # Such a resource needs no limit. The API server has copied each limit that lacks a request.
+        - expression: >-
+            (object.spec.containers + (has(object.spec.initContainers) ? object.spec.initContainers : []))
+            .all(c, !has(c.resources) || !has(c.resources.requests) || c.resources.requests.all(k,
+            !(k.startsWith('deviceclass.resource.kubernetes.io/') && k.endsWith('.gpu.deckhouse.io'))))
+          reason: Forbidden
+          messageExpression: >-
+            'Pod ' + request.namespace + '/' + object.metadata.name
+            + ' requests a GPU pool by the name of its DeviceClass; request gpu.deckhouse.io/<pool>'
+            + ' or cluster.gpu.deckhouse.io/<pool>'
 
   - apiVersion: admissionregistration.k8s.io/v1
     kind: ValidatingAdmissionPolicyBinding
@@ -156,3 +304,28 @@ items:
     kind: ValidatingAdmissionPolicyBinding
     metadata: {name: gpuplane-agent-own-node}
     spec: {policyName: gpuplane-agent-own-node, validationActions: [Deny]}
+
+  - apiVersion: admissionregistration.k8s.io/v1
+    kind: ValidatingAdmissionPolicyBinding
+    metadata: {name: gpuplane-agent-own-slices}
+    spec: {policyName: gpuplane-agent-own-slices, validationActions: [Deny]}
+
+  - apiVersion: admissionregistration.k8s.io/v1
+    kind: ValidatingAdmissionPolicyBinding
+    metadata: {name: gpuplane-claims}
+    spec: {policyName: gpuplane-claims, validationActions: [Deny]}
+
+  - apiVersion: admissionregistration.k8s.io/v1
+    kind: ValidatingAdmissionPolicyBinding
+    metadata: {name: gpuplane-claim-templates}
+    spec: {policyName: gpuplane-claim-templates, validationActions: [Deny]}
+
+  - apiVersion: admissionregistration.k8s.io/v1
+    kind: ValidatingAdmissionPolicyBinding
+    metadata: {name: gpuplane-allocations}
+    spec: {policyName: gpuplane-allocations, validationActions: [Deny]}
+
+  - apiVersion: admissionregistration.k8s.io/v1
+    kind: ValidatingAdmissionPolicyBinding
+    metadata: {name: gpuplane-implicit-resources}
+    spec: {policyName: gpuplane-implicit-resources, validationActions: [Deny]}

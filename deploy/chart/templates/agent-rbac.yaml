@@ -14,5 +14,5 @@ rules:
   - {apiGroups: [gpu.deckhouse.io], resources: [gpunodestates], verbs: [create]}
   - {apiGroups: [gpu.deckhouse.io], resources: [gpunodestates/status], verbs: [patch]}
   # The policy gpuplane-agent-own-slices narrows the writes to our driver on the agent's own node.
-  - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch, create, update, delete]}
-  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch, create, patch, delete]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get, list]}

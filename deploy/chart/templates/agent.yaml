@@ -1,5 +1,7 @@
 {{- $this := list . "agent" }}
 {{- $agent := .Values.agent }}
+{{- $hami := $agent.hami | default dict }}
+{{- $hamiDir := $hami.dir | default "/var/lib/gpuplane/hami" | clean }}
 {{- /* All but device-plugins/ move with the kubelet's --root-dir. */}}
 {{- $kubeletRoot := $agent.podResourcesDir | default (printf "%s/pod-resources" $agent.kubeletDir) | clean | dir -}}
 apiVersion: apps/v1
@@ -51,6 +53,10 @@ spec:
             {{- /* An upgrade with --reuse-values from an older chart has none of these values. */}}
             - {name: GPUPLANE_INJECTION, value: {{ $agent.injection | default "env" | quote }}}
             - {name: GPUPLANE_CDI_DIR, value: /var/run/cdi}
+            {{- if $hami.library }}
+            - {name: GPUPLANE_HAMI_LIBRARY, value: {{ quote $hami.library }}}
+            - {name: GPUPLANE_HAMI_DIR, value: {{ quote $hamiDir }}}
+            {{- end }}
             {{- if kindIs "slice" $agent.applicationXids }}
             - {name: GPUPLANE_APPLICATION_XIDS, value: {{ join "," $agent.applicationXids | default "none" | quote }}}
             {{- end }}
@@ -68,9 +74,12 @@ spec:
             - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}
             - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
             - {name: plugins-registry, mountPath: /var/lib/kubelet/plugins_registry}
-            - {name: plugin, mountPath: /var/lib/kubelet/plugins/gpu.deckhouse.io}
             # Under env too: Pods that started under cdi need their specs for as long as they live.
             - {name: cdi, mountPath: /var/run/cdi}
+            {{- if $hami.library }}
+            # At the node's own path, which the agent passes on to the kubelet.
+            - {name: hami, mountPath: {{ quote $hamiDir }}}
+            {{- end }}
             # A driver container mounts its files on the node, perhaps long after the agent has started.
             - {name: host, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
       volumes:
@@ -83,10 +92,11 @@ spec:
             type: Directory
         - name: plugins-registry
           hostPath: {path: {{ printf "%s/plugins_registry" $kubeletRoot | clean | quote }}, type: DirectoryOrCreate}
-        # Ours alone: the rest of plugins/ holds the volumes that CSI drivers have mounted.
-        - name: plugin
-          hostPath: {path: {{ printf "%s/plugins/gpu.deckhouse.io" $kubeletRoot | clean | quote }}, type: DirectoryOrCreate}
         - name: cdi
           hostPath: {path: {{ $agent.cdiDir | default "/var/run/cdi" | clean | quote }}, type: DirectoryOrCreate}
+        {{- if $hami.library }}
+        - name: hami
+          hostPath: {path: {{ quote $hamiDir }}, type: DirectoryOrCreate}
+        {{- end }}
         - name: host
           hostPath: {path: /, type: Directory}

@@ -6,7 +6,6 @@ from gpuplane.api.pool import (
     CONFIGURED,
     DEGRADED,
     SUPPORTED,
-    Backend,
     Capacity,
     Pool,
     PoolRef,
@@ -14,8 +13,6 @@ from gpuplane.api.pool import (
 )
 from gpuplane.controllers.context import Context
 from gpuplane.kube.queue import WorkQueue
-
-SUPPORTED_BACKENDS = (Backend.DEVICE_PLUGIN,)
 
 
 class PoolSummary:
@@ -26,6 +23,11 @@ class PoolSummary:
         self._context = context
         context.cache.on_members = self._on_members
         context.cache.pools.on_change(self._on_pool)
+        context.support.on_change = self._on_support
+
+    def _on_support(self, name: str) -> None:
+        for pool in self._context.cache.pools.named(name):
+            self._on_members(pool.ref)
 
     def _on_members(self, ref: PoolRef) -> None:
         self.queue.add(ref.name, after=self._context.pool_status_delay(ref))
@@ -45,12 +47,13 @@ class PoolSummary:
         conditions = pool.status.conditions
         for type, finding in (
             (CONFIGURED, self._configured(pool)),
-            (SUPPORTED, _supported(pool)),
+            (SUPPORTED, self._context.support.finding(pool)),
             (DEGRADED, _degraded(pool, faulted)),
         ):
-            conditions = set_condition(
-                conditions, type, finding, pool.metadata.generation, self._context.client.clock
-            )
+            if finding:
+                conditions = set_condition(
+                    conditions, type, finding, pool.metadata.generation, self._context.client.clock
+                )
         capacity = capacity_fields(total, pool.status.capacity.used)
         if (Capacity(**capacity), conditions) != (pool.status.capacity, pool.status.conditions):
             await self._context.patch_pool_status(pool, capacity=capacity, conditions=conditions)
@@ -64,16 +67,6 @@ class PoolSummary:
         if problem := next(pool.spec.selector_problems(), None):
             return Finding(False, "InvalidSelector", problem)
         return Finding(True, "Configured")
-
-
-def _supported(pool: Pool) -> Finding:
-    if pool.spec.backend in SUPPORTED_BACKENDS:
-        return Finding(True, "Supported")
-    return Finding(
-        False,
-        "BackendUnavailable",
-        f"this release has no {pool.spec.backend} engine; use {' or '.join(SUPPORTED_BACKENDS)}",
-    )
 
 
 def _degraded(pool: Pool, faulted: int) -> Finding:
