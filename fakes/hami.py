@@ -15,25 +15,25 @@ class MemoryFiles:
     def __init__(self) -> None:
         # By the cache's path.
         self.containers: dict[str, ContainerFiles] = {}
-        self._has_library = True
+        self.has_library = True
         self._prepared = False
         self._created = 0
         self._lost: asyncio.Event | None = None
 
     def set_library(self, present: bool) -> None:
-        self._has_library = present
+        self.has_library = present
         if self._lost and not present:
             self._lost.set()
 
     async def prepare(self) -> None:
-        if not self._has_library:
+        if not self.has_library:
             raise Obstacle(
                 LIBRARY_MISSING, "the library is not on the node; put HAMi-core's libvgpu.so there"
             )
         self._prepared = True
 
     async def outdated(self) -> None:
-        if self._has_library:
+        if self.has_library:
             self._lost = asyncio.Event()
             await self._lost.wait()
 

@@ -24,6 +24,8 @@ class WriteLedger:
         self.on_write: Callable[[str], None] | None = None
 
     def record(self, user: User, request: Request) -> None:
+        if "dryRun" in request.query:  # A question, such as the controller's about DRA.
+            return
         resource = request.kind.plural
         if self.on_write:
             self.on_write(resource)

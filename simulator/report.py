@@ -220,7 +220,7 @@ def failed_pods(storage: Storage) -> dict[str, int]:
 
 
 def pending_pods(storage: Storage) -> dict[str, int]:
-    """By what the scheduler said when it first tried each."""
+    """By what the scheduler said when it first tried each, or else by what its kubelet says."""
     causes: Counter[str] = Counter()
     for record in storage.tables["pods"].where("status.phase=Pending"):
         pod = decode(record.raw)
@@ -229,5 +229,9 @@ def pending_pods(storage: Storage) -> dict[str, int]:
             for condition in pod["status"].get("conditions", ())
             if "message" in condition
         ]
+        if "nodeName" in pod["spec"]:
+            said = [
+                ": ".join(filter(None, map(pod["status"].get, ("reason", "message")))) or "it is starting"
+            ]
         causes[said[0] if said else f"the scheduler {pod['spec']['schedulerName']} is not simulated"] += 1
     return dict(causes.most_common())

@@ -3,8 +3,9 @@
 import asyncio
 from collections import Counter
 
+from fakes.dra.kinds import ClaimingPod
+from fakes.kubelet.claims import NOT_PREPARED
 from fakes.kubelet.runtime import RUN_SECONDS
-from gpuplane.api.core import Pod
 from gpuplane.api.pool import Pool
 
 
@@ -20,7 +21,7 @@ class Tally:
         if pool:
             self.peaks[pool.metadata.name] = max(self.peaks[pool.metadata.name], pool.status.capacity.used)
 
-    def on_pod(self, old: Pod | None, new: Pod | None) -> None:
+    def on_pod(self, old: ClaimingPod | None, new: ClaimingPod | None) -> None:
         self.finite_pods += _is_finite(new) - _is_finite(old)
         if not self.finite_pods:
             self._none_left.set()
@@ -31,7 +32,9 @@ class Tally:
             await self._none_left.wait()
 
 
-def _is_finite(pod: Pod | None) -> bool:
+def _is_finite(pod: ClaimingPod | None) -> bool:
+    if pod and pod.status.reason == NOT_PREPARED:  # It may never start.
+        return False
     return bool(
         pod and pod.spec.node_name and not pod.status.finished and RUN_SECONDS in pod.metadata.annotations
     )

@@ -14,6 +14,7 @@ from fakes import scheduler
 from fakes.apiserver.admission import User
 from fakes.apiserver.server import ApiServer, MemoryTransport
 from fakes.dra import claim_controller
+from fakes.kubelet.claims import PREPARE_RETRY_SECONDS
 from fakes.kubelet.kubelet import Kubelet
 from fakes.nvml.backend import hardware_of
 from fakes.nvml.library import FakeNvml
@@ -84,6 +85,7 @@ class World:
         self.admin = self.client("admin")
         self.nodes: dict[str, SimNode] = {}
         self.controllers: dict[str, asyncio.Task[object]] = {}
+        self._delays = 0
         self._schedulers: set[str] = set()
         self._webhook_link = wire(Component.WEBHOOK, self.server.connect(User("webhook")))
         self._webhook: asyncio.Task[object] | None = None
@@ -147,6 +149,7 @@ class World:
             labels={names.PRESENT_LABEL: "true", **labels},
             rng=self._kubelet_rng,
         )
+        kubelet.dra.on_delay = self._count_delay
         self.checker.watch(kubelet)
         link = self.server.connect(User(AGENT_USER, {NODE_NAME_CLAIM: [machine.name]}))
         node = self.nodes[machine.name] = SimNode(
@@ -163,15 +166,24 @@ class World:
             hardware=hardware_of(node.machine, node.nvml),
             fault_store=node.machine.fault_file,
             kubelet=node.kubelet.devices,
+            hami_files=node.machine.hami_files,
             **settings,
         )
         node.agent = self.scope.spawn(work)
+
+    def _count_delay(self, change: int) -> None:
+        self._delays += change
+
+    @property
+    def quiet_seconds(self) -> float:
+        """How long a silence must be to last. A kubelet is slow to try a claim again."""
+        return QUIET_SECONDS + (PREPARE_RETRY_SECONDS + QUIET_SECONDS if self._delays else 0)
 
     async def settle(self) -> None:
         """Wait until nothing but the Lease has been written for a while."""
         loop = asyncio.get_running_loop()
         began, writes_before = loop.time(), self.ledger.total
-        while (remaining := max(began, self.ledger.last_at) + QUIET_SECONDS - loop.time()) > 0.001:
+        while (remaining := max(began, self.ledger.last_at) + self.quiet_seconds - loop.time()) > 0.001:
             await asyncio.sleep(min(remaining, 5))
             objects = sum(len(table.records) for table in self.server.storage.tables.values())
             if (writes := self.ledger.total - writes_before) > MOST_WRITES_PER_OBJECT * objects:

@@ -38,7 +38,6 @@ class ApiServer:
         # By user name.
         self.traffic: dict[str, Traffic] = {}
         self.latency = Lag(LATENCY_SECONDS)
-        self._unserved: str | None = None
         self._reads = Reads(self.storage)
         self._writes = Writes(self.storage, self.admission, clock=clock, rng=rng)
         self.storage.put(namespaces, NAMESPACE.manifest("default", metadata={"uid": "default"}), None)
@@ -49,7 +48,7 @@ class ApiServer:
     def support_dra(self, support: dra.DraSupport) -> None:
         """As after a restart with other flags, but that open watches stay."""
         self._writes.dra_support = support
-        self._unserved = dra.GROUP if support is dra.DraSupport.NO_API else None
+        self.storage.unserved = dra.GROUP if support is dra.DraSupport.NO_API else None
 
     def compact(self) -> None:
         """Forget all history, so that a watch that resumes from before now is Gone."""
@@ -84,7 +83,7 @@ class ApiServer:
         if (
             table is None
             or table.resource.api_version != request.kind.api_version
-            or table.resource.group == self._unserved
+            or table.resource.group == self.storage.unserved
         ):
             raise api_error(404, "NotFound", "the server could not find the requested resource")
         return table

@@ -21,6 +21,10 @@ class Storage:
     def __init__(self, clock: Clock, *, on_admission_change: Callable[[], None]) -> None:
         self.version = 1
         self.tables = {resource.plural: Table(resource) for resource in built_in()}
+        # The API group that is switched off.
+        self.unserved: str | None = None
+        # Told of each ResourceSlice that has been stored.
+        self.on_slice: Callable[[Json], None] | None = None
         self._clock = clock
         self._on_admission_change = on_admission_change
         self._live_uids: set[str] = set()
@@ -38,6 +42,8 @@ class Storage:
             self._remove(table, obj)
             return raw
         raw = self._commit(table, key, obj, parts)
+        if self.on_slice and table.resource.kind == "ResourceSlice":
+            self.on_slice(obj)
         if old is None:
             self._live_uids.add(metadata["uid"])
             if table.resource.kind == "CustomResourceDefinition":

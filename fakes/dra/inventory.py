@@ -104,7 +104,7 @@ class Inventory:
         if not node:
             return
         selected = self._selected[node] = {}
-        for piece in _usable(self._by_node[node]):
+        for piece in usable(self._by_node[node]):
             driver, pool = piece.spec.driver, piece.spec.pool.name
             self._node_of[driver, pool] = node
             for device in piece.spec.devices:
@@ -115,7 +115,7 @@ class Inventory:
         self._on_change(node)
 
 
-def _usable(slices: list[ResourceSlice]) -> Iterable[ResourceSlice]:
+def usable(slices: list[ResourceSlice]) -> Iterable[ResourceSlice]:
     """Of each pool its newest generation, if all of that is there and names no device twice."""
     pools: dict[_Pool, list[ResourceSlice]] = {}
     for piece in sorted(slices, key=lambda piece: piece.metadata.name):

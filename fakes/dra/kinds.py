@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from gpuplane.api import dra
-from gpuplane.api.core import PodStatus
+from gpuplane.api import core, dra
+from gpuplane.api.core import POD, ExtendedClaimStatus, Pod, PodStatus
 from gpuplane.api.meta import Object, ObjectMeta
 from gpuplane.api.model import Model
 
@@ -85,21 +85,25 @@ class Claim(dra.ResourceClaim, frozen=True):
         return [DeviceKey(result.driver, result.pool, result.device) for result in results]
 
 
-class RequestMapping(Model, frozen=True):
-    container_name: str
-    resource_name: str
-    request_name: str
+class RequestMapping(core.RequestMapping, frozen=True):
+    container_name: str = ""
 
 
-class PodClaimStatus(Model, frozen=True):
-    resource_claim_name: str
+class PodClaimStatus(ExtendedClaimStatus, frozen=True):
+    resource_claim_name: str = ""
     request_mappings: tuple[RequestMapping, ...] = ()
 
 
-class ClaimingPodStatus(PodStatus, frozen=True):
+class _PodStatus(PodStatus, frozen=True):
+    reason: str = ""
     extended_resource_claim_status: PodClaimStatus | None = None
+
+
+class ClaimingPod(Pod, frozen=True):
+    status: _PodStatus = _PodStatus()
 
 
 DEVICE_CLASS = dra.DEVICE_CLASS.view(DeviceClass)
 RESOURCE_SLICE = dra.RESOURCE_SLICE.view(ResourceSlice)
 CLAIM = dra.RESOURCE_CLAIM.view(Claim)
+CLAIMING_POD = POD.view(ClaimingPod)

@@ -34,7 +34,7 @@ def first_fit(pod: Pod, free: Mapping[str, list[DeviceKey]]) -> list[Pick] | Non
                 if len(devices) < count or len(taken) > MOST_DEVICES:
                     return None
                 name = f"container-{index}-request-{place}"
-                picks.append(Pick(RequestMapping(container.name, resource, name), devices))
+                picks.append(Pick(RequestMapping(name, resource, container.name), devices))
     return picks
 
 

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Callable, Collection, Iterable, Sequ
 from contextlib import aclosing
 from typing import NamedTuple, Protocol
 
-from agent.engines.injection import ContainerAllocation
+from agent.engines.injection import ContainerAllocation, Mount
 from agent.engines.plugin import AllocationRefused, Checkpoint, CheckpointEntry, HeldDevices, PluginDevice
 from gpuplane.tasks import TaskScope, forever
 
@@ -39,6 +39,7 @@ class Grant(NamedTuple):
     # An ordinary init container, whose devices the containers after it may use again.
     init: bool
     cdi_devices: tuple[str, ...] = ()
+    mounts: tuple[Mount, ...] = ()
 
 
 class Booking(NamedTuple):
@@ -115,7 +116,11 @@ class DeviceManager:
     def last_written(self) -> Checkpoint:
         bookings, devices = self._written
         return Checkpoint(
-            tuple(CheckpointEntry(uid, g.resource, g.ids) for uid, b in bookings.items() for g in b.grants),
+            tuple(
+                CheckpointEntry(uid, g.resource, g.ids, tuple(mount.host_path for mount in g.mounts))
+                for uid, b in bookings.items()
+                for g in b.grants
+            ),
             {resource: [unit for unit in units if units[unit]] for resource, units in devices.items()},
             self._writes,
         )
@@ -171,7 +176,7 @@ class DeviceManager:
         plugin = self._endpoints[resource][0]
         ids = self._choose(plugin, sorted(reusable)[:count], free, count)
         given = plugin.allocate(ids)
-        grant = Grant(resource, ids, given.envs, init, given.cdi_devices)
+        grant = Grant(resource, ids, given.envs, init, given.cdi_devices, given.mounts)
         booking.grants.append(grant)
         self._write_checkpoint()
         return grant

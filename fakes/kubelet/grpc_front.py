@@ -13,7 +13,7 @@ from typing import Any, Self, TypeVar
 import grpc
 import msgspec
 
-from agent.engines.injection import ContainerAllocation
+from agent.engines.injection import ContainerAllocation, Mount
 from agent.engines.plugin import AllocationRefused, HeldDevices, PluginDevice
 from agent.kubelet import checkpoint
 from agent.kubelet.directory import POD_LOGS, KubeletDirectory
@@ -69,7 +69,11 @@ class _RemotePlugin:
             container_requests=[messages.ContainerAllocateRequest(devices_ids=ids)]
         )
         given = self._for_container(methods.ALLOCATE, request)
-        return ContainerAllocation(dict(given.envs), tuple(device.name for device in given.cdi_devices))
+        return ContainerAllocation(
+            dict(given.envs),
+            tuple(device.name for device in given.cdi_devices),
+            tuple(Mount(m.container_path, m.host_path, m.read_only) for m in given.mounts),
+        )
 
     def _for_container(self, method: methods.Method, request: object) -> Any:
         try:
@@ -139,9 +143,14 @@ class GrpcFront:
 
     def _write_checkpoint(self) -> None:
         written, entries = self._devices.last_written(), []
-        for index, (uid, resource, ids) in enumerate(written.entries):
+        for index, (uid, resource, ids, host_paths) in enumerate(written.entries):
+            answer = messages.ContainerAllocateResponse(
+                mounts=[messages.Mount(host_path=path) for path in host_paths]
+            )
             entries.append(
-                checkpoint.Entry(uid, f"c{index}", resource, self._by_numa_node(resource, ids), b"")
+                checkpoint.Entry(
+                    uid, f"c{index}", resource, self._by_numa_node(resource, ids), answer.SerializeToString()
+                )
             )
         for uid, pod in list(self._devices.bookings.items()):
             logs = self.directory.host_root / POD_LOGS.relative_to("/")

@@ -3,15 +3,18 @@
 import asyncio
 import random
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 from agent.debounce import Debouncer
 from agent.engines.plugin import AllocationRefused
-from fakes.kubelet.devices import DeviceManager
-from fakes.kubelet.runtime import ResolveCdi, RunningPod, StartError, named_by_uuid
+from fakes.dra.kinds import CLAIMING_POD, ClaimingPod
+from fakes.kubelet.claims import NOT_PREPARED, ClaimManager
+from fakes.kubelet.devices import DeviceManager, Grant
+from fakes.kubelet.runtime import ResolveCdi, RunningPod, StartError, resolve_by_name
 from fakes.nvml.machine import Machine
-from gpuplane.api.core import NODE, POD, Pod, Taint
+from gpuplane.api.core import EVENT, NODE, POD, Pod, Taint
 from gpuplane.api.meta import Object, ObjectMeta
 from gpuplane.api.names import node_label_value
 from gpuplane.kube.client import Client, Scope
@@ -45,9 +48,10 @@ class Kubelet:
         """`only_pods` is a label selector. Other Pods that are bound to the node never start."""
         self.machine = machine
         self.devices = DeviceManager(scope, rng=rng, on_change=self._on_devices)
+        self.dra = ClaimManager(machine.name, self.devices, client=client, scope=scope)
         # Called whenever a plugin's list arrives or a container starts.
         self.observer: Callable[[Kubelet], None] | None = None
-        self.resolve_cdi: ResolveCdi = named_by_uuid
+        self.resolve_cdi: ResolveCdi = partial(resolve_by_name, machine)
         self._client = client
         self._scope = scope
         self._labels = (
@@ -90,6 +94,7 @@ class Kubelet:
         for task in self._process:
             task.cancel()
         self.devices.stop()
+        self.dra.stop()
 
     def start(self) -> None:
         """After `stop`."""
@@ -97,6 +102,7 @@ class Kubelet:
         if back:
             back.set()
             self.devices.restart()
+            self.dra.start()
             self._status_due.poke()
             self._begin()
 
@@ -105,11 +111,11 @@ class Kubelet:
         booking = self.devices.bookings[uid]
         pod = Pod(ObjectMeta(booking.pod, namespace=booking.namespace, uid=uid))
         self._stop(pod)
-        failure = self._set_status(pod, phase="Failed", reason="Error", message=message, **_NOT_READY)
+        failure = self._end(pod, phase="Failed", reason="Error", message=message)
         self._pods[uid] = self._scope.spawn(failure)
 
     def _begin(self) -> None:
-        pods = Informer(self._client, POD, self._pod_scope, from_server_cache=True)
+        pods = Informer(self._client, CLAIMING_POD, self._pod_scope, from_server_cache=True)
         pods.on_change(self._on_pod)
         if self._inherited:
             pods.on_synced(lambda: self._drop_deleted({pod.metadata.uid for pod in pods.values()}))
@@ -119,6 +125,7 @@ class Kubelet:
         inherited, self._inherited = self._inherited, ()
         for uid in inherited:
             if uid not in listed and (task := self._pods.pop(uid, None)):
+                self.dra.abandon(uid)
                 task.cancel()
 
     def _observe(self) -> None:
@@ -131,6 +138,7 @@ class Kubelet:
 
     async def _publish_allocatable(self) -> None:
         published = None
+        emptied: list[str] = []
         while True:
             await self._status_due.wait()
             devices = self.devices.devices
@@ -140,15 +148,22 @@ class Kubelet:
             }
             if status != published:
                 published = status
-                await self._patch_node({"status": status})
+                # It says once that a resource is gone. Someone else may then take the 0 off the Node.
+                news = {
+                    side: {r: n for r, n in has.items() if devices[r] or r not in emptied}
+                    for side, has in status.items()
+                }
+                emptied = [resource for resource, units in devices.items() if not units]
+                await self._patch_node({"status": news})
                 self.reported.set()
 
     async def _patch_node(self, patch: dict[str, Any]) -> None:
         await _persist(lambda: self._client.patch(_NODE, self.machine.name, patch, subresource="status"))
 
-    def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
+    def _on_pod(self, old: ClaimingPod | None, new: ClaimingPod | None) -> None:
         if old and (new is None or new.metadata.uid != old.metadata.uid):
             self._stop(old)
+            self.dra.abandon(old.metadata.uid)
             old = None
         if new is None:
             return
@@ -158,6 +173,7 @@ class Kubelet:
                 self._scope.spawn(self._finish_deletion(new))
         elif new.status.finished:
             self._stop(new)
+            self.dra.abandon(new.metadata.uid)
         elif old is None and new.metadata.uid not in self._inherited:
             self._pods[new.metadata.uid] = self._scope.spawn(self._run(new))
 
@@ -167,33 +183,66 @@ class Kubelet:
 
     async def _finish_deletion(self, pod: Pod) -> None:
         metadata = pod.metadata
+        await self.dra.wait_released(metadata.uid)
         await _persist(
             lambda: self._client.delete(POD, metadata.name, metadata.namespace, uid=metadata.uid, now=True)
         )
 
-    async def _run(self, pod: Pod) -> None:
+    async def _run(self, pod: ClaimingPod) -> None:
+        holding = self.dra.admit(pod)
         runner = RunningPod(
-            pod, self.machine, self.devices, on_start=self._observe, resolve_cdi=self.resolve_cdi
+            pod,
+            self.machine,
+            self.devices,
+            on_start=self._observe,
+            resolve_cdi=self.resolve_cdi,
+            holding=holding,
         )
         try:
-            with runner.admitted(), ExitStack() as running:
+            with ExitStack() as running:
+                if holding:
+                    running.callback(self.dra.release, holding)
+                running.enter_context(runner.admitted())
+                if holding:
+                    await self.dra.prepare(holding, on_failure=partial(self._tell_unprepared, pod))
                 await runner.start(running)
-                await self._set_status(pod, phase="Running", **self._readiness(pod))
+                await self._set_status(pod, phase="Running", **self._readiness(pod, runner.given))
                 await runner.finish()
         except (AllocationRefused, StartError) as error:
             reason = "StartError" if isinstance(error, StartError) else "UnexpectedAdmissionError"
-            await self._set_status(pod, phase="Failed", reason=reason, message=str(error), **_NOT_READY)
+            await self._end(pod, phase="Failed", reason=reason, message=str(error))
         else:
-            await self._set_status(pod, phase="Succeeded", **_NOT_READY)
+            await self._end(pod, phase="Succeeded")
         self._pods.pop(pod.metadata.uid, None)
 
-    def _readiness(self, pod: Pod) -> dict[str, Any]:
+    async def _end(self, pod: Pod, **status: object) -> None:
+        await self.dra.wait_released(pod.metadata.uid)
+        await self._set_status(pod, **status, **_NOT_READY)
+
+    async def _tell_unprepared(self, pod: Pod, cause: str) -> None:
+        """The real one has only the Event. The status is for a run's report."""
+        metadata = pod.metadata
+        await self._set_status(pod, reason=NOT_PREPARED, message=cause)
+        event = EVENT.manifest(
+            "",
+            namespace=metadata.namespace,
+            metadata={"generateName": f"{metadata.name}."},
+            involvedObject={**POD.reference(metadata), "namespace": metadata.namespace},
+            type="Warning",
+            reason=NOT_PREPARED,
+            message=f"Failed to prepare dynamic resources: {cause}",
+            count=1,
+        )
+        with suppress(ApiError):
+            await self._client.create(EVENT, event)
+
+    def _readiness(self, pod: Pod, grants: list[Grant]) -> dict[str, Any]:
         """For kubectl and Kubernetes' controllers. The message stands in for a log, as there is none."""
-        grants = self.devices.bookings[pod.metadata.uid].grants
         started = {"startedAt": self._client.clock.timestamp()}
         given = [f"{key}={value}" for grant in grants for key, value in grant.envs.items()]
         return {
             "conditions": [READY],
+            "reason": None,
             "containerStatuses": [
                 {"name": container.name, "ready": True, "state": {"running": started}}
                 for container in pod.spec.containers

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from agent.engines.injection import VISIBLE_DEVICES
 from agent.engines.plugin import AllocationRefused
+from fakes.kubelet.claims import Holding
 from fakes.kubelet.devices import Booking, DeviceManager, Grant
 from fakes.nvml.machine import FakeGpu, Machine, Process
 from gpuplane.api.core import Container, Pod
@@ -21,13 +22,21 @@ class StartError(Exception):
     pass
 
 
-# From a CDI name to the UUID of the GPU or MIG device that its spec gives. None: no spec has that name.
+# From a CDI name to the UUID of the GPU or MIG device that its spec gives, or "" if it gives none.
+# None: no spec has that name.
 ResolveCdi = Callable[[str], str | None]
 
 
-def named_by_uuid(name: str) -> str:
-    """For a node without spec files: `vendor/class=<UUID>`."""
-    return name.partition("=")[2]
+def resolve_by_name(machine: Machine, name: str) -> str | None:
+    """For a node without spec files: `vendor/class=driver`, `=<UUID>` or `=<UUID>_m<start>_<profile>`."""
+    uuid, mig, place = name.partition("=")[2].partition("_m")
+    if not mig:
+        return "" if uuid == "driver" else uuid
+    gpu = machine.find(uuid)
+    for device in gpu.mig_devices() if isinstance(gpu, FakeGpu) else ():
+        if place == f"{device.parent.start}_{device.parent.profile.name.replace('+', '_')}":
+            return device.uuid
+    return None
 
 
 class RunningPod:
@@ -39,13 +48,18 @@ class RunningPod:
         *,
         on_start: Callable[[], None],
         resolve_cdi: ResolveCdi,
+        holding: Holding | None = None,
     ) -> None:
+        self._holding = holding
         self._resolve_cdi = resolve_cdi
         self._pod = pod
         self._machine = machine
         self._devices = devices
         self._on_start = on_start
+        # By container, from device plugins.
         self._grants: list[list[Grant]] = []
+        # All that its containers were started with.
+        self.given: list[Grant] = []
         # How many of the grants belong to containers that are running.
         self._in_use = 0
         self._started_at = 0.0
@@ -69,13 +83,15 @@ class RunningPod:
 
     async def start(self, running: ExitStack) -> None:
         """Run the init containers in turn, and leave the sidecars and app containers in `running`."""
-        init_containers = self._pod.spec.init_containers
-        for index, grants in enumerate(self._grants):
-            if index < len(init_containers) and init_containers[index].restart_policy != "Always":
-                with self._container(grants):
+        spec = self._pod.spec
+        for index, container in enumerate((*spec.init_containers, *spec.containers)):
+            init = index < len(spec.init_containers) and container.restart_policy != "Always"
+            claimed = self._holding.grants(container.name, init=init) if self._holding else []
+            if init:
+                with self._container(self._grants[index], claimed):
                     await self._run_for(self._seconds(INIT_SECONDS) or 0)
             else:
-                running.enter_context(self._container(grants))
+                running.enter_context(self._container(self._grants[index], claimed))
         self._started_at = asyncio.get_running_loop().time()
 
     async def finish(self) -> None:
@@ -112,10 +128,11 @@ class RunningPod:
         raise AllocationRefused("the kubelet has restarted, and has no healthy devices yet")
 
     def _allocate(self, booking: Booking, container: Container, *, init: bool) -> list[Grant]:
+        claimed = self._holding.units() if self._holding else ()
         return [
             self._devices.allocate(booking, resource, whole_units(quantity), init=init)
             for resource, quantity in (container.resources.limits or {}).items()
-            if self._devices.manages(resource) and whole_units(quantity)
+            if self._devices.manages(resource) and whole_units(quantity) and resource not in claimed
         ]
 
     def _visible(self, grant: Grant) -> list[str]:
@@ -127,13 +144,17 @@ class RunningPod:
             if (uuid := self._resolve_cdi(name)) is None:
                 raise StartError(f"unresolvable CDI device {name}")
             uuids.append(uuid)
-        return uuids
+        return list(filter(None, dict.fromkeys(uuids)))
 
     @contextmanager
-    def _container(self, grants: list[Grant]) -> Iterator[None]:
+    def _container(self, grants: list[Grant], claimed: list[Grant]) -> Iterator[None]:
         with ExitStack() as stack:
-            for grant in grants:
-                process = Process(self._pod.metadata.key, grant.resource, grant.ids)
+            for grant in (*grants, *claimed):
+                self.given.append(grant)
+                mounts = tuple((mount.container_path, mount.host_path) for mount in grant.mounts)
+                process = Process(
+                    self._pod.metadata.key, grant.resource, grant.ids, tuple(grant.envs.items()), mounts
+                )
                 for uuid in self._visible(grant):
                     device = self._machine.find(uuid)
                     if device is None:

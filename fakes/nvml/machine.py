@@ -10,6 +10,7 @@ import pynvml
 
 from agent.hardware import host
 from agent.hardware.nvml import MODULE_VERSION
+from fakes.hami import MemoryFiles
 from fakes.nvml import sysfs
 from fakes.nvml.models import GpuModel, MigProfile
 from gpuplane.api.node_state import FaultRecord
@@ -34,6 +35,9 @@ class Process(NamedTuple):
     owner: str
     resource: str = ""
     ids: tuple[str, ...] = ()
+    envs: tuple[tuple[str, str], ...] = ()
+    # Each a path in the container, and the node's path behind it.
+    mounts: tuple[tuple[str, str], ...] = ()
 
 
 @dataclass(slots=True, eq=False)
@@ -126,6 +130,7 @@ class Machine:
         self.stable_mig_uuids = False
         self.driver_version = DRIVER_VERSION
         self.fault_file = FaultMemory()
+        self.hami_files = MemoryFiles()
         # The processes that have NVML open, and what they wait for. None only ends a wait.
         self.clients: list[object] = []
         self.listeners: list[tuple[FakeGpu, int, SimpleQueue[GpuEvent | None]]] = []

@@ -27,6 +27,8 @@ def _profile_info(profile: MigProfile) -> bytes:
     info = pynvml.c_nvmlGpuInstanceProfileInfo_v2_t()
     info.id, info.name = profile.id, f"MIG {profile.name}"
     info.sliceCount, info.instanceCount = profile.compute_slices, profile.most
+    # A real instance has a little less than its name says.
+    info.memorySizeMB = profile.gigabytes * 1000
     return bytes(info)
 
 

@@ -22,6 +22,10 @@ class MigProfile(NamedTuple):
         return int(self.name.partition("g")[0])
 
     @property
+    def gigabytes(self) -> int:
+        return int(self.name.partition(".")[2].partition("gb")[0])
+
+    @property
     def media(self) -> bool:
         return self.name.endswith("+me")
 

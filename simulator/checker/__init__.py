@@ -13,7 +13,7 @@ from simulator.checker.devices import DeviceCheck
 from simulator.checker.exclusion import ExclusionCheck
 from simulator.checker.harm import Harm
 from simulator.checker.nodes import node_violations
-from simulator.checker.pods import capacity_violations, pod_violations
+from simulator.checker.pods import capacity_violations, class_violations, pod_violations
 from simulator.checker.terms import Json, Snapshot
 
 
@@ -26,6 +26,7 @@ class Checker:
         self._exclusion = ExclusionCheck(storage)
         self._conduct: ConductCheck | None = None
         self._seen: dict[str, None] = {}
+        storage.on_slice = self._on_slice
 
     def watch(self, kubelet: Kubelet) -> None:
         """Check the node at each offer and container start, so that a passing overlap is caught too."""
@@ -65,8 +66,13 @@ class Checker:
             *devices.violations(),
             *(node_violations(cluster, conduct.harm) if conduct else ()),
             *capacity_violations(cluster, devices.totals, shared),
+            *class_violations(cluster),
             *pod_violations(cluster, disturbed=disturbed, excused=self.excuse_failures()),
         ]
+
+    def _on_slice(self, piece: Json) -> None:
+        if kubelet := self.kubelets.get(piece["spec"].get("nodeName")):
+            self._check_node(kubelet)
 
     def _check_node(self, kubelet: Kubelet) -> None:
         self._seen |= dict.fromkeys(self._exclusion.violations(kubelet))

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from fakes.apiserver.storage import Storage, key_of
 from fakes.apiserver.table import decode
+from fakes.kubelet.claims import NOT_PREPARED
 from fakes.kubelet.kubelet import Kubelet
 from fakes.nvml.machine import FakeGpu, Process
 from simulator.checker.exclusion import occupants
@@ -45,7 +46,9 @@ class ConductCheck:
 
     def excused(self) -> set[str]:
         """The Pods that may have failed: a kubelet fails one that arrives while its units are away."""
-        for record in self._storage.tables["pods"].where("status.phase=Failed"):
+        pods = self._storage.tables["pods"]
+        unprepared = (r for r in pods.where("status.phase=Pending") if NOT_PREPARED.encode() in r.raw)
+        for record in (*pods.where("status.phase=Failed"), *unprepared):
             if record.key not in self._excused:
                 pod = decode(record.raw)
                 upset = was_not_admitted(pod) and pod["spec"].get("nodeName") in self.harm.nodes

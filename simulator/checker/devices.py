@@ -3,7 +3,9 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from simulator.checker.grounds import Slot, node_troubles, objections, other_owners, selects
+from simulator.checker.grounds import Slot, backend_troubles, node_troubles, objections, other_owners, selects
+from simulator.checker.ids import parse_id
+from simulator.checker.slices import attribute_violations
 from simulator.checker.terms import NAMESPACED, Json, PoolKey, Snapshot, asked, offers
 
 
@@ -16,6 +18,7 @@ class DeviceCheck:
         self._approval = approval
         self._seats: dict[str, Counter[PoolKey]] = {node: Counter() for node in cluster.kubelets}
         self._listed: set[tuple[str, str]] = set()
+        self._published: dict[str, dict[str, Counter[str]]] = {}
         self._takers = [
             (key, rules["autoApproveSelector"])
             for key, pool in cluster.pools.items()
@@ -53,6 +56,7 @@ class DeviceCheck:
             for gpu in () if kubelet.machine.driver_error else kubelet.machine.gpus:
                 if not gpu.lost and (node, gpu.address) not in self._listed:
                     yield f"GPU {gpu.address} of {node} has no GPUDevice"
+            yield from attribute_violations(self._cluster.storage, kubelet)
             for key, seats in self._seats[node].items():
                 if seats > self._spec(key)["resource"].get("maxDevicesPerNode", seats):
                     yield f"pool {key.name} has {seats} GPUs on {node}, which is past its limit"
@@ -99,9 +103,24 @@ class DeviceCheck:
             hit = {(i.profile.name, i.start) for i in gpu.instances} if gpu and gpu.raised else set()
             if not failed <= hit:
                 yield f"keeps the MIG instances {sorted(failed - hit)} out of use, and they had no fault"
-        offered = offers(slot.kubelet, uuid, healthy=not (cordoned and expected))
-        if offered != expected:
-            yield f"is {status['state']}, which means {dict(expected)}, but the kubelet has {dict(offered)}"
+        in_slices: Counter[str] = Counter()
+        if expected and self._spec(key)["backend"] == "DRA":
+            # A slice cannot mark a unit, and so leaves a cordoned one out.
+            in_slices, expected = Counter() if cordoned else expected, Counter()
+        for where, due, there in (
+            ("the kubelet has", expected, offers(slot.kubelet, uuid, healthy=not (cordoned and expected))),
+            ("its ResourceSlices have", in_slices, self._in_slices(slot.node).get(uuid, Counter())),
+        ):
+            if there != due:
+                yield f"is {status['state']}, which means {dict(due)}, but {where} {dict(there)}"
+
+    def _in_slices(self, node: str) -> dict[str, Counter[str]]:
+        """By GPU, then by resource."""
+        if node not in self._published:
+            found = self._published[node] = {}
+            for text, resource in self._cluster.published(node):
+                found.setdefault(parse_id(text).gpu, Counter())[resource] += 1
+        return self._published[node]
 
     def _held_back(self, slot: Slot) -> Iterator[str]:
         status, named = slot.device["status"], asked(slot.device)
@@ -120,8 +139,7 @@ class DeviceCheck:
             grounds.add("Ignored")
         if "poolRef" in status:
             grounds.update(node_troubles(slot))
-            if any(self._spec(key)["backend"] != "DevicePlugin" for key in keys):
-                grounds.add("BackendUnavailable")
+            grounds.update(why for key in keys for why in backend_troubles(self._cluster, slot, key))
         if condition["reason"] not in grounds:
             yield f"is held back without cause: {condition['reason']}: {condition['message']}"
 

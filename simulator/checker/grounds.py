@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from fakes.kubelet.kubelet import Kubelet
 from fakes.nvml.machine import FakeGpu
+from simulator.checker.ids import parse_id
 from simulator.checker.terms import NAMESPACED, Json, PoolKey, Snapshot
 
 
@@ -112,7 +113,28 @@ def node_troubles(slot: Slot) -> Iterator[str]:
     if gpu.all_processes():
         yield "InUse"
     uuids = (gpu.uuid, *(device.uuid for device in gpu.mig_devices()))
-    if any(
-        unit.startswith(uuids) for b in devices.bookings.values() for grant in b.grants for unit in grant.ids
-    ):
+    if any(parse_id(unit).gpu.startswith(uuids) for unit in _held(slot.kubelet)):
         yield "Draining"
+
+
+def backend_troubles(cluster: Snapshot, slot: Slot, key: PoolKey) -> Iterator[str]:
+    """Why the agent could not offer a member through this pool's backend."""
+    spec = cluster.pools[key]["spec"]
+    if any(parse_id(unit).backend != spec["backend"] for unit in _held(slot.kubelet)):
+        yield "BackendConflict"
+    if spec["backend"] == "DRA" and cluster.storage.unserved:
+        yield "DRAUnavailable"
+    if spec["backend"] == "HAMi":
+        if "migProfile" not in spec["resource"]:
+            if not slot.kubelet.machine.hami_files.has_library:
+                yield "HAMiLibraryMissing"
+        elif spec["resource"]["slicesPerUnit"] > 1:
+            yield "SlicedMigUnsupported"
+
+
+def _held(kubelet: Kubelet) -> Iterator[str]:
+    """The ids that its Pods have, under any backend."""
+    for booking in kubelet.devices.bookings.values():
+        yield from (unit for grant in booking.grants for unit in grant.ids)
+    for holding in kubelet.dra.holdings.values():
+        yield from holding.allocated

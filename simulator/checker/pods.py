@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Collection, Container, Iterable, Iterator
 
 from fakes.apiserver.storage import key_of
+from fakes.dra.reservation import MOST_DEVICES
+from fakes.kubelet.claims import NOT_PREPARED
 from fakes.kubelet.kubelet import MAX_PODS, Kubelet
 from simulator.checker.terms import CLUSTER, NAMESPACED, Json, PoolKey, Snapshot
 
@@ -13,6 +15,9 @@ def _held(kubelet: Kubelet) -> Iterator[tuple[str, str]]:
     for booking in kubelet.devices.bookings.values():
         units = {unit: grant.resource for grant in booking.grants for unit in grant.ids}
         yield from ((resource, booking.namespace) for resource in units.values())
+    for holding in kubelet.dra.holdings.values():
+        if not holding.abandoned:
+            yield from ((resource, holding.pod.metadata.namespace) for resource in holding.units().elements())
 
 
 def units_in_use(kubelets: Iterable[Kubelet]) -> Counter[PoolKey]:
@@ -37,21 +42,46 @@ def capacity_violations(
             yield f"pool {key.name} shows {shown}, but its hardware and Pods give {truth}"
 
 
+def class_violations(cluster: Snapshot) -> Iterator[str]:
+    """Without its DeviceClass a DRA pool serves no Pod, and one that is left over keeps the name taken."""
+    supported = {
+        key.resource: any(
+            (c["type"], c["status"]) == ("Supported", "True")
+            for c in pool.get("status", {}).get("conditions", ())
+        )
+        for key, pool in cluster.pools.items()
+        if pool["spec"]["backend"] == "DRA"
+    }
+    for resource, claimed in supported.items():
+        if (
+            claimed
+            and len(cluster.by_name[resource.partition("/")[2]]) == 1
+            and resource not in cluster.class_resources
+        ):
+            yield f"no DeviceClass serves {resource}, and its pool shows Supported"
+    for resource in sorted(cluster.class_resources - supported.keys()):
+        yield f"a DeviceClass serves {resource}, which is no DRA pool's"
+
+
 def pod_violations(cluster: Snapshot, *, disturbed: bool, excused: Container[str] = ()) -> Iterator[str]:
     for pod in cluster.pods("Failed"):
         if key_of(pod) not in excused and not (disturbed and was_not_admitted(pod)):
             yield f"{_named(pod)} could not start: {pod['status']['message']}"
+    for pod in cluster.pods("Pending"):
+        if was_not_admitted(pod) and key_of(pod) not in excused and not disturbed:
+            yield f"{_named(pod)} cannot start: {pod['status']['message']}"
     yield from needless_waits(cluster, cluster.unbound_pods)
 
 
 def was_not_admitted(pod: Json) -> bool:
-    return bool(pod["status"].get("reason") == "UnexpectedAdmissionError")
+    """Under DRA such a Pod does not fail, but stays Pending."""
+    return pod["status"].get("reason") in ("UnexpectedAdmissionError", NOT_PREPARED)
 
 
 def needless_waits(cluster: Snapshot, unbound: list[Json]) -> Iterator[str]:
     room = _most_room(cluster) if unbound else {}
     for pod in unbound:
-        for resource, units in _plain_request(pod["spec"]):
+        for resource, units in _plain_request(pod["spec"], cluster.schedulers):
             if room.get(resource, 0) >= units:
                 yield f"{_named(pod)} waits, though a node has {units} of {resource} free"
 
@@ -60,13 +90,13 @@ def _named(pod: Json) -> str:
     return f"Pod {key_of(pod)}"
 
 
-def _plain_request(spec: Json) -> Iterator[tuple[str, int]]:
+def _plain_request(spec: Json, schedulers: Container[str]) -> Iterator[tuple[str, int]]:
     """Nothing, unless the Pod asks for units of one pool and has no other cause to wait."""
     demanding = (
         "nodeSelector" in spec or "initContainers" in spec or "nodeAffinity" in spec.get("affinity", {})
     )
     requests = [item for c in spec["containers"] for item in c["resources"].get("requests", {}).items()]
-    if len(requests) == 1 and not demanding and spec["schedulerName"] == "default-scheduler":
+    if len(requests) == 1 and not demanding and spec["schedulerName"] in schedulers:
         yield from ((resource, int(units)) for resource, units in requests if units.isdecimal())
 
 
@@ -86,4 +116,10 @@ def _most_room(cluster: Snapshot) -> dict[str, int]:
             held = Counter(resource for resource, _ in _held(kubelet))
             for resource, units in kubelet.devices.devices.items():
                 room[resource] = max(room.get(resource, 0), sum(units.values()) - held[resource])
+            free = Counter(
+                resource for text, resource in cluster.published(name) if text not in cluster.allocated
+            )
+            for resource, count in free.items():
+                if resource in cluster.class_resources:
+                    room[resource] = max(room.get(resource, 0), min(count, MOST_DEVICES))
     return room

@@ -8,7 +8,7 @@ from simulator.checker import Checker
 from simulator.checker.devices import DeviceCheck
 from simulator.checker.harm import Harm
 from simulator.checker.nodes import node_violations
-from simulator.checker.pods import needless_waits, units_in_use
+from simulator.checker.pods import needless_waits, units_in_use, was_not_admitted
 from simulator.checker.terms import Json, PoolKey, Snapshot
 
 # A member's pool, and how many instances of each profile it can hold.
@@ -66,7 +66,7 @@ class Progress:
                 continue
             if (node := pod["spec"].get("nodeName")) is None:
                 unbound.append(pod)
-            elif node not in away and not self._is_initialising(pod, node):
+            elif node not in away and not (self._is_initialising(pod, node) or was_not_admitted(pod)):
                 return f"Pod {pod['metadata']['name']} is bound to {node}, and still Pending"
         there = (kubelet for name, kubelet in self._checker.kubelets.items() if name not in away)
         return next(needless_waits(self._cluster().only(there), unbound), "") if unbound else ""

@@ -4,12 +4,15 @@ import hashlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from copy import copy
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from fakes.apiserver.storage import Storage
 from fakes.apiserver.table import Record, decode
+from fakes.dra.kinds import CLAIM
 from fakes.kubelet.kubelet import Kubelet
+from simulator.checker.ids import parse_id as parse_id
+from simulator.checker.slices import published
 
 Json = dict[str, Any]
 
@@ -29,20 +32,6 @@ class PoolKey(NamedTuple):
     @property
     def resource(self) -> str:
         return (NAMESPACED if self.namespace else CLUSTER) + self.name
-
-
-class UnitId(NamedTuple):
-    """A device id: `<GPU UUID>_<pool tag>[_m<placement>][_s<slice>]`."""
-
-    gpu: str
-    tag: str
-    placement: int | None
-
-
-@lru_cache(maxsize=8192)
-def parse_id(text: str) -> UnitId:
-    gpu, tag, part, *_ = *text.split("_"), "", ""
-    return UnitId(gpu, tag, int(part[1:]) if part.startswith("m") else None)
 
 
 def pool_tag(pool: Json) -> str:
@@ -106,6 +95,29 @@ class Snapshot:
 
     def pods(self, phase: str) -> list[Json]:
         return [decode(record.raw) for record in self.storage.tables["pods"].where(f"status.phase={phase}")]
+
+    def published(self, node: str) -> Iterator[tuple[str, str]]:
+        """The id and the resource of each unit in its ResourceSlices. A pool that is gone has only a name."""
+        for text in published(self.storage, node):
+            unit = parse_id(text)
+            keys = (
+                k for k in self.by_name.get(unit.pool, ()) if pool_tag(self.pools[k]).startswith(unit.tag)
+            )
+            yield text, next((key.resource for key in keys), unit.pool)
+
+    @cached_property
+    def allocated(self) -> set[str]:
+        """The ids that ResourceClaims hold."""
+        claims = (
+            CLAIM.decode(record.raw) for record in self.storage.tables["resourceclaims"].records.values()
+        )
+        return {f"{device.pool}/{device.device}" for claim in claims for device in claim.devices}
+
+    @cached_property
+    def class_resources(self) -> set[str]:
+        """Those of pools' names that a DeviceClass serves."""
+        served = (c["spec"].get("extendedResourceName", "") for c in self.storage.objects("deviceclasses"))
+        return {resource for resource in served if resource.startswith((NAMESPACED, CLUSTER))}
 
     @cached_property
     def schedulers(self) -> set[str]:

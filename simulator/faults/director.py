@@ -17,7 +17,7 @@ from simulator.recording.load import OBSERVER_USER
 from simulator.report import FaultResult
 from simulator.scenario.fault_format import Component, FaultKind
 from simulator.scenario.plan import Plan
-from simulator.world import QUIET_SECONDS, Wire, World, direct
+from simulator.world import Wire, World, direct
 
 # In a larger fleet, a quiet moment's check covers only the nodes that faults have touched, and the pools.
 WHOLE_CHECK_GPUS = 500
@@ -131,7 +131,7 @@ class Director:
             stage.steady.clear()
             steady_at = loop.time()
             while not (stage.unsteady or stage.steady.is_set()):
-                if (rest := max(steady_at, ledger.last_at) + QUIET_SECONDS - loop.time()) > 0.001:
+                if (rest := max(steady_at, ledger.last_at) + stage.world.quiet_seconds - loop.time()) > 0.001:
                     await asyncio.sleep(rest)
                     continue
                 at, writes, found = loop.time(), ledger.total, self._wrong_now()

@@ -6,6 +6,8 @@ import random
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
+from gpuplane.api.core import POD
+from gpuplane.api.pod_requests import pool_requests
 from simulator.actors import Actors
 from simulator.checker.harm import Harm
 from simulator.checker.progress import Progress
@@ -104,10 +106,18 @@ class Stage:
         left = dict.fromkeys(names)
 
         def problem() -> str:
-            silent = {r for name in self.away() for r in self.world.nodes[name].kubelet.devices.devices}
+            silent = {resource for name in self.away() for resource in self._resources_of(name)}
             return self.progress.of_pools(left, unknown_use=silent) if left else ""
 
         return problem
+
+    def _resources_of(self, name: str) -> Iterator[str]:
+        """Those that a Pod may be bound to the node for."""
+        kubelet, storage = self.world.nodes[name].kubelet, self.world.server.storage
+        yield from kubelet.devices.devices
+        if kubelet.dra.had_plugin:
+            for record in storage.tables["pods"].where(f"spec.nodeName={name}"):
+                yield from (claim.resource_name for claim in pool_requests(POD.decode(record.raw).spec))
 
     async def until(self, conditions: Iterable[Condition], *, at_most: float = math.inf) -> str:
         """Wait until each in turn has been seen to hold. Returns what is wrong if the time runs out."""

@@ -5,8 +5,9 @@ from collections import Counter
 from collections.abc import Container
 from typing import Any
 
+from fakes.dra.kinds import CLAIMING_POD, ClaimingPod
 from gpuplane.api import names
-from gpuplane.api.core import NODE, POD, Pod
+from gpuplane.api.core import NODE, Pod
 from gpuplane.api.device import GPU_DEVICE, DeviceState
 from gpuplane.api.meta import Object
 from gpuplane.api.model import Model
@@ -46,7 +47,7 @@ class Activity:
         self._own_pools = own_pools
         self._recorder = recorder
         pools = PoolCache(client)
-        pods = Informer(client, POD, Scope(labels=selector), from_server_cache=True)
+        pods = Informer(client, CLAIMING_POD, Scope(labels=selector), from_server_cache=True)
         nodes = Informer(client, NODE.view(Object), Scope(labels=selector), from_server_cache=True)
         states = Informer(client, GPU_NODE_STATE.view(Object), from_server_cache=True)
         devices = Informer(client, GPU_DEVICE.view(_Device), from_server_cache=True)
@@ -69,7 +70,7 @@ class Activity:
             if new.metadata.name in self._own_pools:
                 self.touch()
 
-    def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
+    def _on_pod(self, old: ClaimingPod | None, new: ClaimingPod | None) -> None:
         self.tally.on_pod(old, new)
         self._recorder.on_pod(old, new)
         self.pods_started += _has_started(new) - _has_started(old)

@@ -6,12 +6,13 @@ from typing import Any
 from fakes.apiserver.resources import Json, from_definition
 from fakes.apiserver.storage import Storage
 from fakes.apiserver.table import Table, decode
-from gpuplane.api import crds, names
+from gpuplane.api import crds, dra, names
 from gpuplane.api.core import NODE, POD
 from gpuplane.api.device import GPU_DEVICE
 from gpuplane.api.meta import Kind, Object, ObjectMeta
-from gpuplane.api.pool import CLUSTER_GPU_POOL, GPU_POOL
+from gpuplane.api.pool import CLUSTER_GPU_POOL, GPU_POOL, Backend
 from gpuplane.kube.client import EVERYTHING, Client, Scope
+from gpuplane.kube.errors import NotFound
 from simulator.live.share import FAKE_TAINT, RUN_LABEL, SHARD_LABEL
 from simulator.scenario.plan import Plan
 
@@ -24,6 +25,8 @@ class Mirror:
         self._client = client
         self._mine = Scope(labels=selector)
         self._nodes = {node.name for node in plan.nodes}
+        self._namespaces = {pod.namespace for pod in plan.pods}
+        self._uses_dra = any(pool.spec.backend is Backend.DRA for pool in plan.pools)
 
     async def copy_pools(self) -> None:
         for kind in (GPU_POOL, CLUSTER_GPU_POOL):
@@ -34,6 +37,14 @@ class Mirror:
         await self._copy(NODE, self._mine)
         await self._copy(POD, self._mine)
         await self.copy_pools()
+        if self._uses_dra:
+            try:
+                await self._copy(dra.DEVICE_CLASS, EVERYTHING)
+            except NotFound:
+                self.storage.unserved = dra.DEVICE_CLASS.api_version.partition("/")[0]
+                return
+            await self._copy(dra.RESOURCE_SLICE, Scope(fields=f"spec.driver={dra.DRIVER}"))
+            await self._copy(dra.RESOURCE_CLAIM, EVERYTHING, lambda m: m.namespace in self._namespaces)
 
     async def _copy(
         self, kind: Kind[Any], scope: Scope, wanted: Callable[[ObjectMeta], bool] = lambda _: True

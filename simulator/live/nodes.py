@@ -60,6 +60,7 @@ class FakeNodes:
                 node=machine.name,
                 hardware=hardware_of(machine),
                 kubelet=kubelet.devices,
+                hami_files=machine.hami_files,
             )
         finally:
             if own:

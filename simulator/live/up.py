@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from fakes.scheduler import DEFAULT_NAME
 from gpuplane.api import names
 from gpuplane.clock import Clock
 from gpuplane.kube.client import Client
@@ -41,7 +42,7 @@ class LocalCluster:
         settings: dict[str, Any] = msgspec.to_builtins(plan.document.scenario.settings)
         self._installation = Installation(plane, values={"settings": settings})
         say("starting the scheduler, the controller manager, and gpuplane's controller and webhook")
-        plane.start_scheduler()
+        plane.start_scheduler(list(filter(None, dict.fromkeys(_scheduler_names(plan)))))
         plane.start_controller_manager()
         self._pods = [self._installation.start_controller(), self._installation.start_webhook()]
         for pod in self._pods:
@@ -86,6 +87,12 @@ class LocalCluster:
             for name, program in self._plane.programs.items():
                 if name not in (pod.name for pod in self._pods):
                     program.check()
+
+
+def _scheduler_names(plan: Plan) -> Iterator[str]:
+    for pool in plan.pools:
+        if (name := pool.spec.scheduling.scheduler_name) != DEFAULT_NAME:
+            yield name
 
 
 def _restart_if_ended(pod: LocalPod) -> None:

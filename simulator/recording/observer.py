@@ -5,7 +5,7 @@ import random
 from collections.abc import Mapping
 
 from fakes.apiserver.admission import User
-from gpuplane.api.core import POD, Pod
+from fakes.dra.kinds import CLAIMING_POD, ClaimingPod
 from gpuplane.api.device import GPU_DEVICE, DeviceState
 from gpuplane.api.meta import Object
 from gpuplane.clock import Clock
@@ -42,7 +42,7 @@ class Observer:
         # Jitter of its own, or its watches would shift everyone else's.
         clock = Clock(now=world.clock.now, rng=random.Random(OBSERVER_USER))
         client = Client(world.server.connect(User(OBSERVER_USER)), clock=clock)
-        pools, pods = PoolCache(client), Informer(client, POD)
+        pools, pods = PoolCache(client), Informer(client, CLAIMING_POD)
         faulted = Informer(
             client, GPU_DEVICE.view(Object), Scope(fields=f"status.state={DeviceState.FAULTED}")
         )
@@ -63,7 +63,7 @@ class Observer:
             self._sample()
             report.history = self.recorder.history(self._world.server.storage, self._load.curves())
 
-    def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
+    def _on_pod(self, old: ClaimingPod | None, new: ClaimingPod | None) -> None:
         self.tally.on_pod(old, new)
         if new and (node := self._world.nodes.get(new.spec.node_name)):
             self.recorder.add_machine(node.machine)

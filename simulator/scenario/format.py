@@ -62,6 +62,9 @@ class PoolEntry(PoolSpec, frozen=True):
     ] = None
     gpus: Annotated[int, Meta(ge=0, le=MAX_FLEET_GPUS), doc("GPUs for each pool, in fleet order.")] = 0
     model: Annotated[str, doc("Hand out only GPUs of this model.", examples=list(MODELS))] = ""
+    whole_nodes: Annotated[
+        bool, doc("Share no node with another pool, as pools of different backends cannot.")
+    ] = False
 
     @property
     def spec(self) -> PoolSpec:

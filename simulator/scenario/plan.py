@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
 from faker import Faker
@@ -85,6 +86,7 @@ def make_plan(document: Document, seed: int | None = None) -> Plan:
     disabled = [name for name, enabled in manifests.namespaces.items() if not enabled and name in used]
     notes = (
         *manifests.notes(),
+        *islice(_mixed_backends(pools), 1),
         *(
             f"the Namespace {name} lacks {names.ENABLED_LABEL}=true, so its Pods are denied"
             for name in disabled
@@ -157,9 +159,12 @@ def _pools(
                 raise document.error(
                     f"{place}.name", f"{quoted(ref.name)} is the name of {places[ref.name]} too"
                 )
-            slots = [
-                min(filter(None, queues), key=lambda queue: queue[0]).popleft() for _ in range(entry.gpus)
-            ]
+            slots = _take_nodes(queues, entry.gpus) if entry.whole_nodes else _take(queues, entry.gpus)
+            if len(slots) < entry.gpus:
+                raise document.error(
+                    f"{place}.gpus",
+                    f"needs {entry.gpus:,} GPUs on nodes of its own, but the fleet has {len(slots):,} such left",
+                )
             if own := unlisted.pop(ref.name, None):
                 _check_only_gpus(document, place, entry, own)
                 yield PlannedPool(own.ref, own.spec, slots, place, own.manifest)
@@ -177,11 +182,46 @@ def _pools(
         yield PlannedPool(own.ref, own.spec, [], "manifests", own.manifest)
 
 
+def _take(queues: list[deque[tuple[str, int]]], count: int) -> list[tuple[str, int]]:
+    return [
+        min(filter(None, queues), key=lambda queue: queue[0]).popleft() for _ in range(count) if any(queues)
+    ]
+
+
+def _take_nodes(queues: list[deque[tuple[str, int]]], count: int) -> list[tuple[str, int]]:
+    """A node that an earlier pool has begun stays for later ones. What is left of its own last goes to none."""
+    begun = [_rest_of_node(queue) for queue in queues]
+    slots = _take(queues, count)
+    for queue, rest in zip(queues, begun, strict=True):
+        _rest_of_node(queue)
+        queue.extendleft(reversed(rest))
+    return slots
+
+
+def _rest_of_node(queue: deque[tuple[str, int]]) -> list[tuple[str, int]]:
+    rest = []
+    while queue and queue[0][1]:
+        rest.append(queue.popleft())
+    return rest
+
+
+def _mixed_backends(pools: list[PlannedPool]) -> Iterator[str]:
+    first: dict[str, PlannedPool] = {}
+    for pool in pools:
+        rivals = (first.setdefault(node, pool) for node, _ in pool.slots)
+        if rival := next((r for r in list(rivals) if r.spec.backend is not pool.spec.backend), None):
+            yield (
+                f"the pools {rival.ref.name} and {pool.ref.name} share a node, which runs only one backend; "
+                "`wholeNodes: true` gives a pool nodes of its own"
+            )
+
+
 def _check_only_gpus(document: Document, place: str, entry: PoolEntry, own: OwnPool) -> None:
     for key in ("count", *PoolSpec.__struct_encode_fields__):
         if document.has(f"{place}.{key}"):
             raise document.error(
-                f"{place}.{key}", f"{own.manifest} defines this pool; here it takes only `gpus` and `model`"
+                f"{place}.{key}",
+                f"{own.manifest} defines this pool; here it takes only `gpus`, `model` and `wholeNodes`",
             )
     if entry.namespace not in ("", own.ref.namespace):
         raise document.error(f"{place}.namespace", f"{own.manifest} defines this pool as {own.ref}")
