@@ -2,10 +2,13 @@
 
 import logging
 from collections.abc import Iterator
+from itertools import product
 
 from prometheus_client.core import GaugeMetricFamily, Metric
 
 from agent.configurator import Configurator
+from agent.engines.dra import record
+from agent.engines.dra.link import DraLink
 from agent.engines.plugin import HeldDevices, KubeletLink, parse_device_id
 from gpuplane.api import names
 
@@ -13,12 +16,14 @@ log = logging.getLogger(__name__)
 
 
 class NodeMetrics:
-    def __init__(self, node: str, kubelet: KubeletLink) -> None:
+    def __init__(self, node: str, kubelet: KubeletLink, dra: DraLink) -> None:
         # None until the first pass has run. Until then nothing is known, and so nothing is said.
         self.source: Configurator | None = None
         self._node = node
         self._kubelet = kubelet
+        self._dra = dra
         self._held: list[HeldDevices] = []
+        self._claims: tuple[record.Entry, ...] = ()
 
     async def refresh(self) -> None:
         try:
@@ -26,6 +31,12 @@ class NodeMetrics:
         except OSError as error:
             log.debug("no Pods in this scrape: %s", error)
             self._held = []
+        try:
+            content = await self._dra.load()
+            self._claims = record.decode(content) if content else ()
+        except (OSError, ValueError) as error:
+            log.debug("no claims in this scrape: %s", error)
+            self._claims = ()
 
     def collect(self) -> Iterator[Metric]:
         if self.source is None:
@@ -65,6 +76,12 @@ class NodeMetrics:
                     units.setdefault((parse_device_id(unit)[0], pool, held.namespace, held.pod), set()).add(
                         unit
                     )
+        for entry in self._claims:
+            for pod, grant in product(entry.pods, entry.grants):
+                place = grant.key.place
+                units.setdefault((place.gpu_uuid, place.pool_name, *pod.split("/", 1)), set()).add(
+                    grant.device
+                )
         metric = GaugeMetricFamily(
             "gpuplane_gpu_pod_units",
             "The units of a GPU that a Pod holds.",

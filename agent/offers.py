@@ -68,14 +68,14 @@ class Offers:
         gpu, target, monitor = served.gpu, served.target, self._monitor
         resource = target.layout.resource
         health = monitor.ledger.health(gpu, resource.mig_profile)
-        stopped = served.shaken or target.cordoned or health.failure or monitor.survey.toolkit_problem
+        broken = served.shaken or health.failure or monitor.survey.toolkit_problem
         return Serving(
             gpu.hardware.uuid,
             target.pool_uid,
             target.resource_name,
             served.partitions,
             resource.slices_per_unit,
-            healthy=not stopped,
+            healthy=not (broken or target.cordoned),
             failed_starts=health.failed_starts,
             locality=gpu.locality,
             pack=target.layout.scheduling.strategy is Strategy.BIN_PACK,
@@ -84,4 +84,7 @@ class Offers:
             product=gpu.hardware.product,
             memory_mib=gpu.hardware.memory_mib,
             pci_address=gpu.hardware.pci.address,
+            pool_namespace=target.pool.namespace,
+            cordoned=target.cordoned and not broken,
+            shaken=served.shaken,
         )

@@ -12,6 +12,7 @@ from agent.health.store import FaultFile
 from agent.health.xids import APPLICATION_XIDS
 from agent.journal import Journal
 from agent.kubelet.directory import KubeletDirectory
+from agent.kubelet.dra_link import GrpcDraLink
 from agent.kubelet.link import GrpcKubeletLink
 from agent.metrics import NodeMetrics
 from agent.obstacle import NOT_RESPONDING
@@ -45,8 +46,8 @@ async def serve_node(
         return None
 
     async with TaskScope() as scope:
-        link = GrpcKubeletLink(directory, scope)
-        metrics = NodeMetrics(node, link)
+        link, dra = GrpcKubeletLink(directory, scope), GrpcDraLink(directory, scope)
+        metrics = NodeMetrics(node, link, dra)
 
         def observe(configurator: Configurator) -> None:
             nonlocal stuck_since
@@ -76,6 +77,7 @@ async def serve_node(
             node=node,
             hardware=hardware,
             kubelet=link,
+            dra=dra,
             injector=injector,
             hami_files=hami_files,
             fault_store=FaultFile(directory.plugins),

@@ -7,6 +7,8 @@ from agent.assignments import Assignments, Wish
 from agent.configurator import Configurator
 from agent.debounce import Debouncer
 from agent.engines.device_plugin import DevicePluginEngine
+from agent.engines.dra.engine import DraEngine
+from agent.engines.dra.link import DraLink
 from agent.engines.hami.engine import HamiEngine
 from agent.engines.hami.files import HamiFiles
 from agent.engines.injection import EnvironmentInjector, Injector
@@ -36,6 +38,7 @@ async def run_agent(
     node: str,
     hardware: GpuHardware,
     kubelet: KubeletLink,
+    dra: DraLink | None = None,
     injector: Injector | None = None,
     hami_files: HamiFiles | None = None,
     fault_store: FaultStore | None = None,
@@ -96,6 +99,10 @@ async def run_agent(
             Backend.DEVICE_PLUGIN: endpoints,
             Backend.HAMI: HamiEngine(endpoints, injector, hami_files, scope=scope, on_change=changes.poke),
         }
+        if dra:
+            engines[Backend.DRA] = DraEngine(
+                dra, client, node, monitor, scope=scope, on_offered=on_outcome, on_release=changes.poke
+            )
         running = configurator = Configurator(
             bounded,
             monitor,

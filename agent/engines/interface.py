@@ -32,6 +32,11 @@ class Serving(NamedTuple):
     # The whole card's. 0 if NVML does not say.
     memory_mib: int = 0
     pci_address: str = ""
+    # Empty for a ClusterGPUPool.
+    pool_namespace: str = ""
+    # Two of the reasons not to be `healthy`: a cordon and nothing else; and partitions that may not be there.
+    cordoned: bool = False
+    shaken: bool = False
 
 
 class Holder(NamedTuple):

@@ -25,6 +25,9 @@ class KubeletDirectory:
         self.checkpoint = self.plugins / "kubelet_internal_checkpoint"
         # In a folder, as a kubelet that starts may delete the files beside its checkpoint.
         self.ledger = self.plugins / "gpuplane" / "holders.json"
+        self.claims = self.plugins / "gpuplane" / "claims.json"
+        # The kubelet dials each socket that appears here.
+        self.registry = self.root / "plugins_registry"
         self.host_root = host_root
         self.pod_resources = self.root / "pod-resources" / "kubelet.sock"
         excess = len(bytes(self.new_endpoint())) - LONGEST_SOCKET_PATH
@@ -38,6 +41,10 @@ class KubeletDirectory:
         """Never the same twice: a server unlinks its path as it stops, even if a successor has bound it."""
         return self.plugins / _OURS.format(secrets.token_hex(3))
 
+    def new_registry_socket(self) -> Path:
+        """Like `new_endpoint`, and no longer than that."""
+        return self.registry / _OURS.format(secrets.token_hex(2))
+
     def pod_names(self, uids: Collection[str]) -> dict[str, str]:
         """Blocks. The folders are named `<namespace>_<name>_<UID>`, and no name has an underscore."""
         try:
@@ -50,15 +57,17 @@ class KubeletDirectory:
     def has_plugins(self) -> bool:
         return any(path != self.registration and path.is_socket() for path in self.plugins.iterdir())
 
-    def require_writable(self) -> None:
-        if not self.plugins.is_dir():
-            raise FileNotFoundError(f"there is no directory {self.plugins}")
-        if not os.access(self.plugins, os.W_OK | os.X_OK, effective_ids=True):
-            raise PermissionError(f"{self.plugins} is not writable")
+    def require_writable(self, folder: Path | None = None) -> None:
+        """That of the device plugins, unless another is given."""
+        folder = folder or self.plugins
+        if not folder.is_dir():
+            raise FileNotFoundError(f"there is no directory {folder}")
+        if not os.access(folder, os.W_OK | os.X_OK, effective_ids=True):
+            raise PermissionError(f"{folder} is not writable")
 
-    def remove_stale_endpoints(self) -> None:
+    def remove_stale_endpoints(self, folder: Path | None = None) -> None:
         """Those that a crashed agent left. One that answers belongs to an agent that still runs."""
-        for path in self.plugins.glob(_OURS.format("*")):
+        for path in (folder or self.plugins).glob(_OURS.format("*")):
             with suppress(OSError):
                 try:
                     knock(path)

@@ -28,7 +28,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%agent/kubelet/wire/podresources.proto\x12\x02v1\"\x19\n\x17ListPodResourcesRequest\"\x16\n\x08NUMANode\x12\n\n\x02ID\x18\x01 \x01(\x03\"+\n\x0cTopologyInfo\x12\x1b\n\x05nodes\x18\x01 \x03(\x0b\x32\x0c.v1.NUMANode\"a\n\x10\x43ontainerDevices\x12\x15\n\rresource_name\x18\x01 \x01(\t\x12\x12\n\ndevice_ids\x18\x02 \x03(\t\x12\"\n\x08topology\x18\x03 \x01(\x0b\x32\x10.v1.TopologyInfo\";\n\x12\x43ontainerResources\x12%\n\x07\x64\x65vices\x18\x02 \x03(\x0b\x32\x14.v1.ContainerDevices\"[\n\x0cPodResources\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12*\n\ncontainers\x18\x03 \x03(\x0b\x32\x16.v1.ContainerResources\"C\n\x18ListPodResourcesResponse\x12\'\n\rpod_resources\x18\x01 \x03(\x0b\x32\x10.v1.PodResources2W\n\x12PodResourcesLister\x12\x41\n\x04List\x12\x1b.v1.ListPodResourcesRequest\x1a\x1c.v1.ListPodResourcesResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%agent/kubelet/wire/podresources.proto\x12\x02v1\"\x19\n\x17ListPodResourcesRequest\"\x16\n\x08NUMANode\x12\n\n\x02ID\x18\x01 \x01(\x03\"+\n\x0cTopologyInfo\x12\x1b\n\x05nodes\x18\x01 \x03(\x0b\x32\x0c.v1.NUMANode\"a\n\x10\x43ontainerDevices\x12\x15\n\rresource_name\x18\x01 \x01(\t\x12\x12\n\ndevice_ids\x18\x02 \x03(\t\x12\"\n\x08topology\x18\x03 \x01(\x0b\x32\x10.v1.TopologyInfo\"$\n\rClaimResource\x12\x13\n\x0b\x64river_name\x18\x02 \x01(\t\"=\n\x0f\x44ynamicResource\x12*\n\x0f\x63laim_resources\x18\x04 \x03(\x0b\x32\x11.v1.ClaimResource\"k\n\x12\x43ontainerResources\x12%\n\x07\x64\x65vices\x18\x02 \x03(\x0b\x32\x14.v1.ContainerDevices\x12.\n\x11\x64ynamic_resources\x18\x05 \x03(\x0b\x32\x13.v1.DynamicResource\"[\n\x0cPodResources\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12*\n\ncontainers\x18\x03 \x03(\x0b\x32\x16.v1.ContainerResources\"C\n\x18ListPodResourcesResponse\x12\'\n\rpod_resources\x18\x01 \x03(\x0b\x32\x10.v1.PodResources2W\n\x12PodResourcesLister\x12\x41\n\x04List\x12\x1b.v1.ListPodResourcesRequest\x1a\x1c.v1.ListPodResourcesResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -43,12 +43,16 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TOPOLOGYINFO']._serialized_end=139
   _globals['_CONTAINERDEVICES']._serialized_start=141
   _globals['_CONTAINERDEVICES']._serialized_end=238
-  _globals['_CONTAINERRESOURCES']._serialized_start=240
-  _globals['_CONTAINERRESOURCES']._serialized_end=299
-  _globals['_PODRESOURCES']._serialized_start=301
-  _globals['_PODRESOURCES']._serialized_end=392
-  _globals['_LISTPODRESOURCESRESPONSE']._serialized_start=394
-  _globals['_LISTPODRESOURCESRESPONSE']._serialized_end=461
-  _globals['_PODRESOURCESLISTER']._serialized_start=463
-  _globals['_PODRESOURCESLISTER']._serialized_end=550
+  _globals['_CLAIMRESOURCE']._serialized_start=240
+  _globals['_CLAIMRESOURCE']._serialized_end=276
+  _globals['_DYNAMICRESOURCE']._serialized_start=278
+  _globals['_DYNAMICRESOURCE']._serialized_end=339
+  _globals['_CONTAINERRESOURCES']._serialized_start=341
+  _globals['_CONTAINERRESOURCES']._serialized_end=448
+  _globals['_PODRESOURCES']._serialized_start=450
+  _globals['_PODRESOURCES']._serialized_end=541
+  _globals['_LISTPODRESOURCESRESPONSE']._serialized_start=543
+  _globals['_LISTPODRESOURCESRESPONSE']._serialized_end=610
+  _globals['_PODRESOURCESLISTER']._serialized_start=612
+  _globals['_PODRESOURCESLISTER']._serialized_end=699
 # @@protoc_insertion_point(module_scope)
