@@ -166,6 +166,7 @@ class World:
             hardware=hardware_of(node.machine, node.nvml),
             fault_store=node.machine.fault_file,
             kubelet=node.kubelet.devices,
+            dra=node.kubelet.dra,
             hami_files=node.machine.hami_files,
             **settings,
         )

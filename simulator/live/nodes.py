@@ -60,6 +60,7 @@ class FakeNodes:
                 node=machine.name,
                 hardware=hardware_of(machine),
                 kubelet=kubelet.devices,
+                dra=kubelet.dra,
                 hami_files=machine.hami_files,
             )
         finally:

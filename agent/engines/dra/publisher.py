@@ -158,10 +158,13 @@ class Publisher:
         if chunks and not self._may_add and not surplus:
             return
         plan, kept = self._plan(pool, stored), [slice_name(pool, index) for index in range(len(chunks))]
-        # Read afresh: with the UID of a Node that was deleted, a new slice would be collected at once.
-        owners = [_NODE.reference((await self._find_node()).metadata)] if plan else []
+        owned = {"ownerReferences": [await self._owner()]} if plan.keys() - stored.keys() else {}
         for name, spec in plan.items():
-            written = informer.remember(await self._store(name, spec, stored.get(name), owners))
+            if name in stored:
+                written = await self._patch(stored[name], spec)
+            else:
+                written = await self._client.create(SLICE, SLICE.manifest(name, metadata=owned, spec=spec))
+            informer.remember(written)
             if written.spec != spec:
                 raise Invalid(
                     422, "Altered", f"the ResourceSlice {name} is stored otherwise than it was sent"
@@ -173,22 +176,18 @@ class Publisher:
                 if informer.get(name):
                     self._deleted[one.metadata.uid] = None
 
-    async def _find_node(self) -> Object:
+    async def _owner(self) -> dict[str, str]:
+        """Read afresh: with the UID of a Node that was deleted, a new slice would be collected at once."""
         if node := await self._client.find(_NODE, self._node):
-            return node
+            return _NODE.reference(node.metadata)
         raise Conflict(409, "Conflict", f"there is no Node {self._node}")
 
-    async def _store(
-        self, name: str, spec: SliceSpec, old: Slice | None, owners: list[dict[str, str]]
-    ) -> Slice:
-        manifest = SLICE.manifest(name, metadata={"ownerReferences": owners}, spec=spec)
-        if old is None:
-            return await self._client.create(SLICE, manifest)
-        manifest["metadata"]["resourceVersion"] = old.metadata.resource_version
+    async def _patch(self, old: Slice, spec: SliceSpec) -> Slice:
+        patch = {"spec": {"pool": spec.pool, "devices": spec.devices}}
         try:
-            return await self._client.update(SLICE, manifest)
+            return await self._client.patch_unchanged(SLICE, old.metadata, patch)
         except NotFound:
-            raise Conflict(409, "Conflict", f"the ResourceSlice {name} was deleted meanwhile") from None
+            raise Conflict(409, "Conflict", f"the ResourceSlice {old.metadata.name} has gone") from None
 
     def _plan(self, pool: str, stored: Mapping[str, Slice]) -> dict[str, SliceSpec]:
         """The slices to write. The scheduler reads only a pool's highest generation."""
