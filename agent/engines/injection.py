@@ -1,6 +1,6 @@
 """How GPUs reach a container. Engines share it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from enum import StrEnum
 from typing import NamedTuple, Protocol
 
@@ -34,13 +34,17 @@ class ContainerAllocation(NamedTuple):
 
 class Injector(Protocol):
     async def prepare(
-        self, layouts: Mapping[str, Sequence[Partition] | None], driver_version: str
+        self,
+        layouts: Mapping[str, Sequence[Partition] | None],
+        driver_version: str,
+        by_cdi: Collection[str] = (),
     ) -> dict[str, Problem]:
         """Make the node ready to inject these partitions, by GPU UUID. Called in each pass, before an offer.
 
         None keeps what was prepared for that GPU, by an earlier agent too: Pods may still hold it. What was
         prepared for a GPU that is not listed is removed. Returns why a GPU cannot be injected, if so.
         A problem under "" holds no GPU back, and only has the agent try again.
+        `by_cdi` are the GPUs whose engine injects by CDI whatever the setting.
         """
 
     def inject(self, parts: Sequence[Part]) -> ContainerAllocation:
@@ -51,7 +55,10 @@ class EnvironmentInjector:
     """NVIDIA's container runtime reads the variable, and does the rest."""
 
     async def prepare(
-        self, layouts: Mapping[str, Sequence[Partition] | None], driver_version: str
+        self,
+        layouts: Mapping[str, Sequence[Partition] | None],
+        driver_version: str,
+        by_cdi: Collection[str] = (),
     ) -> dict[str, Problem]:
         return {}
 

@@ -9,12 +9,10 @@ from typing import Any
 import grpc
 
 from agent.engines.plugin import AllocationRefused, DevicePlugin
+from agent.kubelet import server
 from agent.kubelet.wire import deviceplugin_pb2 as messages
 from agent.kubelet.wire import methods
 from gpuplane.tasks import TaskScope
-
-# How long a stopping server waits for the kubelet to read what it was sent.
-GRACE_SECONDS = 1.0
 
 _Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -38,18 +36,12 @@ class Endpoint:
             methods.PREFER: self._prefer,
             methods.ALLOCATE: self._allocate,
         }
-        server = grpc.aio.server(handlers=methods.handlers(behaviours))
-        try:
-            server.add_insecure_port(methods.address(socket))
-        except RuntimeError as error:
-            raise OSError(f"cannot listen on {socket}") from error
-        try:
-            await server.start()
-            yield
-        finally:
-            # A stream that ends in good order delivers its last list. One that is cut off may not.
-            self._closing.set()
-            await _stop(server)
+        async with server.serving(socket, behaviours):
+            try:
+                yield
+            finally:
+                # A stream that ends in good order delivers its last list. One that is cut off may not.
+                self._closing.set()
 
     async def _options(self, request: messages.Empty, context: _Context) -> messages.DevicePluginOptions:
         return messages.DevicePluginOptions(get_preferred_allocation_available=True)
@@ -105,12 +97,3 @@ class Endpoint:
             mounted = [messages.Mount(**mount._asdict()) for mount in mounts]
             answer.container_responses.add(envs=envs, mounts=mounted, cdi_devices=named)
         return answer
-
-
-async def _stop(server: grpc.aio.Server) -> None:
-    """To the end, even if cancelled meanwhile: a server that is left half stopped keeps its socket."""
-    stopping = asyncio.ensure_future(server.stop(GRACE_SECONDS))
-    try:
-        await asyncio.shield(stopping)
-    finally:
-        await stopping

@@ -55,7 +55,7 @@ async def test_a_gpu_that_has_left_names_its_pods_until_they_end_and_then_loses_
     cluster, change
 ):
     class Recorder(EnvironmentInjector):
-        async def prepare(self, layouts, driver_version):
+        async def prepare(self, layouts, driver_version, by_cdi=()):
             self.kept = list(layouts)
             return {}
 
