@@ -42,6 +42,9 @@ def nothing_starts(monkeypatch):
         ("--host-root", "/no/such/root", "does not exist"),
         ("--injection", "dra", "'dra' is not one of"),
         ("--cdi-dir", __file__, "is a file"),
+        ("--hami-library", "libvgpu.so", "is not a plain, absolute path"),
+        ("--hami-dir", "/", "is not a plain, absolute path"),
+        ("--hami-dir", "/caf\udce9", "is not a plain, absolute path"),
         ("--driver-root", "opt", "'opt' is not an absolute path"),
     ],
 )
@@ -70,6 +73,15 @@ def test_flags_win_over_variables_and_both_reach_the_agent():
 
 def settings_from(*flags, **variables):
     return Settings.decode(CliRunner().invoke(agent.app, ["--node-name", "n1", *flags], env=variables).stdout)
+
+
+def test_there_is_no_hami_library_unless_one_is_named():
+    assert settings_from(GPUPLANE_HAMI_LIBRARY="").hami_library is None
+    settings = settings_from(GPUPLANE_HAMI_LIBRARY="/opt/libvgpu.so")
+    assert (settings.hami_library, settings.hami_dir) == (
+        Path("/opt/libvgpu.so"),
+        Path("/var/lib/gpuplane/hami"),
+    )
 
 
 def test_injection_is_by_environment_unless_set():
