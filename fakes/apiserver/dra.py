@@ -48,7 +48,7 @@ def fill_in_defaults(kind: str, obj: Json) -> None:
             if exactly is not None and exactly.setdefault("allocationMode", "ExactCount") == "ExactCount":
                 exactly.setdefault("count", 1)
     elif kind == "ResourceSlice" and not spec.get("devices"):
-        spec.pop("devices", None)
+        spec["devices"] = None
 
 
 def faults(kind: str, obj: Json, old: Json | None) -> Iterator[Fault]:
@@ -85,7 +85,7 @@ def _slice_faults(spec: Json, old: Json | None) -> Iterator[Fault]:
         ):
             if before != after:
                 yield f"spec.{path}", "Invalid value: field is immutable"
-    devices = spec.get("devices", ())
+    devices = spec["devices"] or ()
     if len(devices) > _DEVICES_PER_SLICE:
         yield "spec.devices", f"Too many: {len(devices)}: must have at most {_DEVICES_PER_SLICE} items"
     seen = set()

@@ -1,54 +1,37 @@
 """The controller manager frees a claim's devices once its Pods are done, and deletes a generated one."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 
 from fakes.dra.kinds import CLAIM, FINALIZER, Claim
-from gpuplane.api.core import POD, Pod
+from gpuplane.api.core import POD
 from gpuplane.kube.client import Client
 from gpuplane.kube.errors import NotFound
 from gpuplane.kube.informer import Informer
 from gpuplane.kube.queue import WorkQueue
-from gpuplane.tasks import TaskScope
+from gpuplane.tasks import run_together
 
 USER = "system:serviceaccount:kube-system:resource-claim-controller"
 WORKERS = 16
 
 
 class ClaimController:
+    """Like that of 1.34, it does not notice that a Pod with only extended resources has ended.
+
+    It looks at a claim when the claim changes, as one does when the garbage collector deletes it.
+    """
+
     def __init__(self, client: Client) -> None:
         self._client = client
         self._claims = Informer(client, CLAIM)
-        self._pods = Informer(client, POD)
-        self._by_pod = self._claims.index(_pod_uids)
         self._queue: WorkQueue[tuple[str, str]] = WorkQueue("resource claims", self._reconcile)
 
     async def run(self) -> None:
-        async with TaskScope() as scope:
-            watching_pods = False
+        self._claims.on_change(self._on_claim)
+        await run_together(self._claims.run(), self._queue.run(WORKERS))
 
-            def on_claim(_: Claim | None, claim: Claim | None) -> None:
-                nonlocal watching_pods
-                if claim:
-                    self._add(claim)
-                # A cluster without claims pays for no second watch on its Pods.
-                if not watching_pods:
-                    watching_pods = True
-                    scope.spawn(self._pods.run())
-
-            self._claims.on_change(on_claim)
-            self._pods.on_change(self._on_pod)
-            scope.spawn(self._claims.run())
-            await self._pods.wait_synced()
-            await self._queue.run(WORKERS)
-
-    def _add(self, claim: Claim) -> None:
-        self._queue.add((claim.metadata.name, claim.metadata.namespace))
-
-    def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
-        for uid in dict.fromkeys(pod.metadata.uid for pod in (old, new) if pod):
-            for claim in self._by_pod[uid]:
-                self._add(claim)
+    def _on_claim(self, _: Claim | None, claim: Claim | None) -> None:
+        if claim:
+            self._queue.add((claim.metadata.name, claim.metadata.namespace))
 
     async def _reconcile(self, key: tuple[str, str]) -> None:
         if claim := self._claims.get(*key):
@@ -75,16 +58,7 @@ class ClaimController:
             await client.delete(CLAIM, name, namespace, uid=claim.metadata.uid)
 
     async def _is_done(self, namespace: str, name: str, uid: str) -> bool:
-        pod = self._pods.get(name, namespace)
-        if pod is None or pod.metadata.uid != uid:
-            # The cache may not have it yet.
-            pod = await self._client.find(POD, name, namespace)
+        pod = await self._client.find(POD, name, namespace)
         if pod is None or pod.metadata.uid != uid:
             return True
         return pod.status.finished or bool(pod.metadata.deletion_timestamp and not pod.spec.node_name)
-
-
-def _pod_uids(claim: Claim) -> Iterator[str]:
-    yield from (user.uid for user in claim.status.reserved_for)
-    if claim.pod:
-        yield claim.pod.uid

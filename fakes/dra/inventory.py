@@ -116,7 +116,7 @@ class Inventory:
 
 
 def usable(slices: list[ResourceSlice]) -> Iterable[ResourceSlice]:
-    """Of each pool its newest generation, if all of that is there and names no device twice."""
+    """Of each pool its newest generation, even a part of it, unless that names a device twice."""
     pools: dict[_Pool, list[ResourceSlice]] = {}
     for piece in sorted(slices, key=lambda piece: piece.metadata.name):
         pools.setdefault((piece.spec.driver, piece.spec.pool.name), []).append(piece)
@@ -124,5 +124,5 @@ def usable(slices: list[ResourceSlice]) -> Iterable[ResourceSlice]:
         generation = max(piece.spec.pool.generation for piece in pieces)
         newest = [piece for piece in pieces if piece.spec.pool.generation == generation]
         names = [device.name for piece in newest for device in piece.spec.devices]
-        if len(newest) == newest[0].spec.pool.resource_slice_count and len(set(names)) == len(names):
+        if len(set(names)) == len(names):
             yield from newest

@@ -44,7 +44,6 @@ class Device(Model, frozen=True):
 
 class _SlicePool(Model, frozen=True):
     name: str
-    resource_slice_count: int
     generation: int = 0
 
 
@@ -52,7 +51,11 @@ class _SliceSpec(Model, frozen=True):
     driver: str
     pool: _SlicePool
     node_name: str = ""
-    devices: tuple[Device, ...] = ()
+    listed: tuple[Device, ...] | None = msgspec.field(default=None, name="devices")
+
+    @property
+    def devices(self) -> tuple[Device, ...]:
+        return self.listed or ()
 
 
 class ResourceSlice(Object, frozen=True):

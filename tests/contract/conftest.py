@@ -152,7 +152,7 @@ class RealApi(Api):
 @pytest.fixture(scope="session")
 def plane():
     with bare_plane() as plane:
-        plane.start_controller_manager("garbage-collector-controller")
+        plane.start_controller_manager("garbage-collector-controller,resourceclaim-controller")
         plane.webhook_port, plane.admission_installed = free_port(), None
         yield plane
 
