@@ -12,6 +12,7 @@ from gpuplane.api.core import EVENT, NAMESPACE, NODE, POD
 from gpuplane.api.device import GPU_DEVICE
 from gpuplane.api.node_state import GPU_NODE_STATE
 from gpuplane.api.pool import PoolRef
+from simulator.checker.terms import Snapshot
 from simulator.world import World
 from tests.support import manifests
 
@@ -145,6 +146,13 @@ class Cluster:
 
     def allocatable(self, pool, node="n1"):
         return int(self.stored(NODE, node).status.allocatable.get(self.resource(pool), 0))
+
+    def offered(self, pool, node="n1"):
+        """The units that a scheduler sees, taken or not, under any backend."""
+        published = Snapshot(self.world.server.storage, ()).published(node)
+        return self.allocatable(pool, node) + sum(
+            resource == self.resource(pool) for _, resource in published
+        )
 
     def usable(self, pool, gpu, node="n1"):
         """Its healthy units, as the kubelet has them this moment. The Node's status follows later."""

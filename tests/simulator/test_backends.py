@@ -1,0 +1,100 @@
+"""The same Pod, with only a limit on its pool, fares the same under each backend."""
+
+import asyncio
+from itertools import product
+
+import pytest
+
+from fakes.kubelet.runtime import RUN_SECONDS
+from gpuplane.api import names
+from tests.support.cluster import condition
+from tests.support.manifests import container
+
+BACKENDS = ["DevicePlugin", "DRA", "HAMi"]
+each_backend = pytest.mark.parametrize("backend", BACKENDS)
+
+
+def holders(gpu):
+    return [process.owner for process in gpu.all_processes()]
+
+
+@each_backend
+@pytest.mark.parametrize(("layout", "total"), [({}, 2), ({"slices": 3}, 6), ({"profile": "3g.40gb"}, 4)])
+async def test_a_pool_fills_up_and_a_pod_that_ends_makes_room(cluster, backend, layout, total):
+    node = await cluster.serve(0, 1, backend=backend, **layout)
+    assert cluster.capacity("p") == (total, 0, total) and cluster.offered("p") == total
+    first = await cluster.run_pod("p", total - 1)
+    await cluster.run_pod("p", metadata={"annotations": {RUN_SECONDS: "200"}})
+    waiting = await cluster.run_pod("p")
+    assert (first.status.phase, waiting.status.phase) == ("Running", "Pending")
+    assert cluster.capacity("p") == (total, total, 0)
+    assert [bool(holders(gpu)) for gpu in node.machine.gpus] == [True, True, False, False]
+
+    await asyncio.sleep(200)
+    assert (await cluster.refresh(waiting)).status.phase == "Running"
+    await cluster.finish(first)
+    assert cluster.capacity("p") == (total, 1, total - 1)
+
+
+@pytest.mark.parametrize(("backend", "used"), [("DevicePlugin", 2), ("DRA", 3), ("HAMi", 2)])
+async def test_only_under_dra_does_an_init_container_add_to_used(cluster, backend, used):
+    await cluster.serve(0, 1, 2, backend=backend)
+    pod = await cluster.run_pod("p", 2, initContainers=[container({cluster.resource("p"): "1"}, "init")])
+    assert pod.status.phase == "Running" and cluster.capacity("p") == (3, used, 3 - used)
+
+
+@each_backend
+async def test_a_faulted_gpu_stays_in_total_and_takes_no_pod_until_it_is_rechecked(cluster, backend):
+    node = await cluster.serve(0, 1, backend=backend)
+    node.machine.raise_xid(node.machine.gpus[0], 119)
+    await cluster.settle()
+    assert (
+        cluster.states()[:2] == ["Faulted", "Assigned"]
+        and condition(cluster.pool("p"), "Degraded")[0] == "True"
+    )
+    first, second = await cluster.run_pod("p"), await cluster.run_pod("p")
+    assert holders(node.machine.gpus[1]) == [first.metadata.key] and second.status.phase == "Pending"
+    assert cluster.capacity("p") == (2, 1, 1) and cluster.offered("p") == 1
+
+    await cluster.recheck(0)
+    assert holders(node.machine.gpus[0]) == [second.metadata.key] and cluster.capacity("p") == (2, 2, 0)
+
+
+@each_backend
+async def test_a_cordoned_gpu_keeps_its_pod_and_takes_no_other(cluster, backend):
+    node = await cluster.serve(0, backend=backend, slices=2)
+    first = await cluster.run_pod("p")
+    await cluster.mark_device(0, annotations={names.CORDONED: "true"})
+    second = await cluster.run_pod("p")
+    assert holders(node.machine.gpus[0]) == [first.metadata.key] and not second.spec.node_name
+    assert cluster.capacity("p") == (2, 1, 1) and cluster.offered("p") == 0
+
+    await cluster.mark_device(0, annotations={names.CORDONED: None})
+    assert holders(node.machine.gpus[0]) == [first.metadata.key, second.metadata.key]
+
+
+@pytest.mark.parametrize(("old", "new"), list(product(BACKENDS, repeat=2)))
+async def test_a_busy_gpu_moves_only_after_its_pod_has_ended_though_agent_and_kubelet_restart(
+    cluster, old, new
+):
+    node = await cluster.serve(0, backend=old)
+    gpu, pod = node.machine.gpus[0], await cluster.run_pod("p")
+    await cluster.add_pool("next", backend=new, slices=2)
+    await cluster.assign("next", 0)
+    waiting = await cluster.run_pod("next")
+    node.kubelet.stop()
+    node.kubelet.start()
+    await cluster.restart_agent(node)
+    assert holders(gpu) == [pod.metadata.key] and cluster.offered("p") == cluster.offered("next") == 0
+    assert cluster.capacity("p") == (0, 1, 0) and cluster.capacity("next") == (2, 0, 2)
+
+    await cluster.finish(pod)
+    assert holders(gpu) == [waiting.metadata.key]
+    assert cluster.capacity("p") == (0, 0, 0) and cluster.capacity("next") == (2, 1, 1)
+
+
+@each_backend
+async def test_the_scheduler_that_a_pool_names_is_there_and_no_other(cluster, backend):
+    await cluster.serve(0, 1, backend=backend, scheduling={"schedulerName": "volcano"})
+    assert (await cluster.run_pod("p")).status.phase == "Running"
+    assert not (await cluster.run_pod("p", schedulerName="another")).spec.node_name
