@@ -84,6 +84,14 @@ async def test_the_librarys_loss_and_its_return_are_noticed(node):
     await node.files.prepare()
 
 
+def content_of(path):
+    return Path(path).read_bytes()
+
+
+def mode_of(path):
+    return stat.S_IMODE(Path(path).stat().st_mode)
+
+
 def cut_off(path):
     os.truncate(path, path.stat().st_size // 2)
 
@@ -118,7 +126,7 @@ async def test_an_absolute_link_is_followed_on_the_node(disk):
     disk.library.rename(disk.library.with_name("v2.so"))
     disk.library.symlink_to(ON_NODE.with_name("v2.so"))
     await disk.files.prepare()
-    assert Path(disk.files.create().library).read_bytes() == shared_library().read_bytes()
+    assert content_of(disk.files.create().library) == shared_library().read_bytes()
 
 
 async def test_a_new_library_reaches_only_new_containers(disk):
@@ -127,8 +135,8 @@ async def test_a_new_library_reaches_only_new_containers(disk):
     disk.library.write_bytes(content + b"new")
     await disk.files.outdated()
     await disk.files.prepare()
-    assert Path(disk.files.create().library).read_bytes() == content + b"new"
-    assert Path(before.library).read_bytes() == content
+    assert content_of(disk.files.create().library) == content + b"new"
+    assert content_of(before.library) == content
 
 
 async def test_any_user_of_a_container_can_use_the_files_and_no_user_of_the_node(disk):
@@ -138,9 +146,9 @@ async def test_any_user_of_a_container_can_use_the_files_and_no_user_of_the_node
         given = disk.files.create()
     finally:
         os.umask(umask)
-    assert [stat.S_IMODE(Path(path).stat().st_mode) for path in given] == [0o644, 0o644, 0o666, 0o777]
+    assert list(map(mode_of, given)) == [0o644, 0o644, 0o666, 0o777]
     for guard in (Path(given.cache).parents[1], Path(given.locks).parent):
-        assert stat.S_IMODE(guard.stat().st_mode) == 0o700
+        assert mode_of(guard) == 0o700
 
 
 async def test_removal_follows_no_link_and_spares_what_is_not_a_containers(disk, tmp_path):
@@ -162,7 +170,7 @@ async def test_a_folder_that_was_wiped_or_cannot_be_written_is_reported_and_made
     assert (await obstacle(disk.files)).reason == "HAMiFilesUnavailable"
     disk.files.root.unlink()
     await disk.files.prepare()
-    assert Path(disk.files.create().preload).read_text() == "/usr/local/vgpu/libvgpu.so\n"
+    assert content_of(disk.files.create().preload) == b"/usr/local/vgpu/libvgpu.so\n"
 
 
 async def test_a_file_system_that_hangs_holds_up_no_pass_for_good(disk, monkeypatch):

@@ -1,9 +1,11 @@
 """`gpuplane agent` as a process, between a real API server and the fake kubelet's sockets."""
 
 import asyncio
+import filecmp
 import json
 import os
 import random
+import shutil
 import sys
 import uuid
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -30,6 +32,7 @@ from gpuplane.kube.client import Client
 from gpuplane.tasks import TaskScope
 from simulator.live.programs import Program, free_port
 from testbed.waiting import eventually
+from tests.agent.test_hami_files import shared_library
 from tests.support import manifests
 from tests.support.bare_plane import bare_plane
 from tests.support.cluster import condition, message
@@ -177,6 +180,23 @@ async def test_a_pod_gets_its_gpu_and_the_metrics_and_the_log_say_so(node):
     assert await node.metrics("gpuplane_gpu_pod_units") == held
     assert [line.split()[0] for line in node.logged() if gpu.uuid in line] == ["found", "offered", "withdrew"]
     assert sum(line.startswith(f"registered {node.resource}") for line in node.logged()) == 1
+
+
+async def test_the_hami_flags_lead_to_the_nodes_library_and_to_a_containers_files(node, tmp_path):
+    await node.client.delete(GPU_POOL, node.name, node.name)
+    await node.client.create(GPU_POOL, manifests.pool(node.name, node.name, slices=2, backend="HAMi"))
+    library = shutil.copyfile(shared_library(), tmp_path / "libvgpu.so")
+    node.start_agent(
+        "--host-root", tmp_path, "--hami-library", "/libvgpu.so", "--hami-dir", tmp_path / "hami"
+    )
+    await node.assign(0)
+    await node.assigned(0)
+    await node.run_pod("job", "1")
+    [process] = node.machine.gpus[0].processes
+    [copy] = (tmp_path / "hami").glob("containers/*/libvgpu.so")
+    assert ("/usr/local/vgpu/libvgpu.so", str(copy)) in process.mounts
+    assert filecmp.cmp(copy, library, shallow=False)
+    assert [value for _, value in await node.metrics("gpuplane_gpu_pod_units")] == [1]
 
 
 async def test_restarts_of_either_side_keep_the_ids_the_pod_and_the_devices_status(node):
