@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
+from datetime import datetime
 from typing import Any, TypeVar
 
 from gpuplane.api import names
@@ -26,6 +27,9 @@ LIVE_QPS = 20
 LIVE_BURST = 100
 # A review makes at most three reads, and the API server waits ten seconds for it.
 LIVE_SECONDS = 2.0
+# How long a new pool is waited for, and how often its status is looked at meanwhile.
+NEW_POOL_SECONDS = 3.0
+NEW_POOL_LOOK_SECONDS = 0.1
 
 
 def is_enabled(namespace: Object | None) -> bool:
@@ -85,6 +89,18 @@ class Lookup:
         return await self._live(
             lambda: self._client.find(ref.kind, ref.name, ref.namespace), self.pools.get(ref)
         )
+
+    async def once_summarised(self, pool: Pool) -> Pool:
+        """The pool with its first conditions, if it is so new that they are on their way."""
+        created = datetime.fromisoformat(pool.metadata.creation_timestamp).timestamp()
+        # The timestamp is in whole seconds, and by another machine's clock.
+        left = min(NEW_POOL_SECONDS, created + 1 + NEW_POOL_SECONDS - self._client.clock.now())
+        for _ in range(int(left / NEW_POOL_LOOK_SECONDS)):
+            if find_condition(pool.status.conditions, SUPPORTED):
+                break
+            await asyncio.sleep(NEW_POOL_LOOK_SECONDS)
+            pool = self.pools.get(pool.ref) or pool
+        return pool
 
     async def fresh_pools_named(self, name: str) -> list[Pool]:
         async def ask() -> list[Pool]:

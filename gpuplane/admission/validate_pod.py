@@ -40,6 +40,9 @@ async def validate_pod(pod: NewPod, namespace: str, *, lookup: Lookup) -> Verdic
             units = POD_RULES[pool.spec.backend].count(asked)
             note = f" ({_adding_up(pool)})" if units != asked.effective else ""
             return Verdict(f"{subject} requests {units} of {claim.resource_name}{note}, but {refusal}")
+    if POD_RULES[pool.spec.backend].scheduler_allocates:
+        # A scheduler that sees the Pod before the pool's DeviceClass leaves it for five minutes.
+        pool = await lookup.once_summarised(pool)
     return Verdict(warning=_warning(pool, asked))
 
 

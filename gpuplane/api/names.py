@@ -24,6 +24,8 @@ CORDONED = f"{GROUP}/cordoned"
 RECHECK = f"{GROUP}/recheck"
 RELEASE_DRIVER = f"{GROUP}/release-driver-until"
 AUTO_ASSIGN = f"{GROUP}/auto-assign"
+RELEASED = f"{GROUP}/released"
+POD_ENDED = f"{GROUP}/pod-ended"
 OWNED_TAINTS = f"{GROUP}/owned-taints"
 
 SYSTEM_NAMESPACE = "gpuplane-system"

@@ -12,7 +12,7 @@ from simulator.live.installation import Installation
 
 pytest.register_assert_rewrite("tests.e2e.observing", "tests.e2e.visit")
 
-from tests.e2e.visit import Site, Visit  # noqa: E402
+from tests.e2e.visit import BATCH_SCHEDULER, Site, Visit  # noqa: E402
 from tests.support.opener import Opener  # noqa: E402
 
 # Not the default, so that nothing passes by naming that one.
@@ -50,7 +50,7 @@ def site(tmp_path_factory, client_authority):
         except Unavailable as error:
             pytest.skip(str(error))
         installation = Installation(plane, values=VALUES, namespace=NAMESPACE)
-        plane.start_scheduler()
+        plane.start_scheduler(profiles=[BATCH_SCHEDULER])
         plane.start_controller_manager()
         controller, webhook = installation.start_controller(), installation.start_webhook()
         webhook.wait_ready()

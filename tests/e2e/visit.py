@@ -29,6 +29,8 @@ from tests.support import manifests
 SERVICE_ACCOUNT = Kind("v1", "ServiceAccount", "serviceaccounts", Object, namespaced=True)
 SECRET = Kind("v1", "Secret", "secrets", dict, namespaced=True)
 GPUS = 4
+# A second profile of the real scheduler.
+BATCH_SCHEDULER = "batch"
 
 
 class Site(NamedTuple):

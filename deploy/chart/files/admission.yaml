@@ -278,12 +278,15 @@ items:
       failurePolicy: Fail
       matchConstraints:
         resourceRules: [*pod-creation]
-      validations:
+      matchConditions:
         # Such a resource needs no limit. The API server has copied each limit that lacks a request.
-        - expression: >-
+        - name: requests-a-pools-class
+          expression: >-
             (object.spec.containers + (has(object.spec.initContainers) ? object.spec.initContainers : []))
-            .all(c, !has(c.resources) || !has(c.resources.requests) || c.resources.requests.all(k,
-            !(k.startsWith('deviceclass.resource.kubernetes.io/') && k.endsWith('.gpu.deckhouse.io'))))
+            .exists(c, has(c.resources) && has(c.resources.requests) && c.resources.requests.exists(k,
+            k.startsWith('deviceclass.resource.kubernetes.io/') && k.endsWith('.gpu.deckhouse.io')))
+      validations:
+        - expression: "false"
           reason: Forbidden
           messageExpression: >-
             'Pod ' + request.namespace + '/' + object.metadata.name

@@ -17,8 +17,11 @@ rules:
   - apiGroups: [gpu.deckhouse.io]
     resources: [gpupools/status, clustergpupools/status, gpunodestates/status]
     verbs: [patch]
-  # For DRA pools. A kubelet keeps the resource of a device plugin that has gone, which would block its node.
+  # The rest is for DRA pools.
   - {apiGroups: [resource.k8s.io], resources: [deviceclasses], verbs: [list, watch, create, patch, delete]}
+  # It annotates the claim of a Pod that has ended, so that Kubernetes takes its units back.
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [list, watch, patch]}
+  # A kubelet keeps the resource of a device plugin that has gone, which would block its node.
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -45,4 +45,5 @@ rules:
   - {apiGroups: [""], resources: [nodes, namespaces, events], verbs: [get, list, watch]}
   # For the commands: which Pods are in the way or wait, and whether the agents and the controller run.
   - {apiGroups: [""], resources: [pods], verbs: [get, list]}
+  - {apiGroups: [resource.k8s.io], resources: [deviceclasses, resourceslices], verbs: [get, list]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [gpuplane-controller], verbs: [get, list]}

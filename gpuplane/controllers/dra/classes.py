@@ -79,9 +79,11 @@ class Classes:
         pool, found = self._context.cache.winner(name), self.informer.get(dra.class_name(name))
         if pool is None or not is_dra(pool):
             self._outcomes.pop(name, None)
-            if found and found.marked and not found.metadata.deletion_timestamp:
-                with suppress(NotFound):
-                    await self._context.client.delete_unchanged(DEVICE_CLASS, found.metadata)
+            await self._remove(found)
+        # `gpuplane uninstall` has been here, and nobody has given the pool a GPU since.
+        elif names.RELEASED in pool.metadata.annotations and not pool.status.capacity.total:
+            self._note(pool, ALL_WELL)
+            await self._remove(found)
         elif self._feature == ALL_WELL:
             try:
                 self._note(pool, await self._keep(pool, found))
@@ -91,6 +93,11 @@ class Classes:
                 self._note(pool, finding)
                 # Nothing tells us when the policy or role that refused it changes.
                 self.queue.add(name, after=AWAIT_FEATURE_SECONDS)
+
+    async def _remove(self, found: DeviceClass | None) -> None:
+        if found and found.marked and not found.metadata.deletion_timestamp:
+            with suppress(NotFound):
+                await self._context.client.delete_unchanged(DEVICE_CLASS, found.metadata)
 
     async def _keep(self, pool: Pool, found: DeviceClass | None) -> Finding:
         client, name, spec = self._context.client, pool.metadata.name, class_spec(pool)

@@ -8,6 +8,7 @@ from typing import Any
 from gpuplane.api import names
 from gpuplane.api.pool import Backend, Pool
 from gpuplane.controllers.context import Context
+from gpuplane.controllers.dra.claims import Claims
 from gpuplane.controllers.dra.classes import Classes, is_dra
 from gpuplane.controllers.dra.device_class import DEVICE_CLASS
 from gpuplane.controllers.dra.feature import AWAIT_FEATURE_SECONDS, CONFIRM_FEATURE_SECONDS, NO_API, probe
@@ -28,7 +29,8 @@ class DraControllers:
         self._context = context
         self._classes = Classes(context)
         self._leftovers = Leftovers(context)
-        self.queues: list[WorkQueue[Any]] = [self._classes.queue, self._leftovers.queue]
+        self._claims = Claims(context)
+        self.queues: list[WorkQueue[Any]] = [self._classes.queue, self._leftovers.queue, self._claims.queue]
         self._pool_created = asyncio.Event()
         self._watching = False
         context.support.judges[Backend.DRA] = self._classes.finding
@@ -73,4 +75,6 @@ class DraControllers:
     def _watch(self, scope: TaskScope) -> None:
         self._watching = True
         scope.spawn(self._classes.informer.run())
+        scope.spawn(self._claims.informer.run())
+        self._claims.listen()
         self._leftovers.listen()
