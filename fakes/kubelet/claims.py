@@ -30,6 +30,7 @@ class Holding:
 
     pod: ClaimingPod
     status: PodClaimStatus
+    admitted_at: float
     # Set from the first call of the plugin, whatever it answers.
     claim: ClaimRef | None = None
     # Its ids, once the kubelet has read the claim.
@@ -133,7 +134,7 @@ class ClaimManager:
 
     def admit(self, pod: ClaimingPod) -> Holding | None:
         if status := pod.status.extended_resource_claim_status:
-            self.holdings[pod.metadata.uid] = Holding(pod, status)
+            self.holdings[pod.metadata.uid] = Holding(pod, status, asyncio.get_running_loop().time())
         return self.holdings.get(pod.metadata.uid)
 
     async def prepare(self, holding: Holding, *, on_failure: Callable[[str], Awaitable[None]]) -> None:

@@ -34,7 +34,7 @@ class ConductCheck:
                 now[process] = None
                 if process not in before:
                     where = f"Pod {process.owner} started on GPU {gpu.address} of {node}"
-                    yield from (f"{where}, {why}" for why in self._bad_start(node, gpu, start, process))
+                    yield from (f"{where}, {why}" for why in self._bad_start(kubelet, gpu, start, process))
         self._running[node] = now
         for process in before:
             if process not in now and self._was_cut_short(process.owner):
@@ -56,7 +56,9 @@ class ConductCheck:
                     self._excused.add(key_of(pod))
         return self._excused
 
-    def _bad_start(self, node: str, gpu: FakeGpu, start: int | None, process: Process) -> Iterator[str]:
+    def _bad_start(
+        self, kubelet: Kubelet, gpu: FakeGpu, start: int | None, process: Process
+    ) -> Iterator[str]:
         harm, now = self.harm, asyncio.get_running_loop().time()
         here = next(((i.profile.name, i.start) for i in gpu.instances if i.start == start), None)
         for since, place in harm.damage.get(gpu.uuid, ()):
@@ -65,8 +67,11 @@ class ConductCheck:
             if not spared and now - since > FAULT_SECONDS:
                 yield f"which had been faulted for {now - since:.1f} s"
         if gpu.uuid in harm.withdrawn and not harm.hindrances:
-            late = now - max(harm.withdrawn[gpu.uuid], harm.unhindered_since)
-            if late > harm.withdrawal_seconds and not self._belongs(node, gpu, process):
+            # A claim that a kubelet had in time is honoured, however long it then takes to prepare.
+            holdings = kubelet.dra.holdings.values()
+            given = next((h.admitted_at for h in holdings if h.pod.metadata.key == process.owner), now)
+            late = given - max(harm.withdrawn[gpu.uuid], harm.unhindered_since)
+            if late > harm.withdrawal_seconds and not self._belongs(kubelet.machine.name, gpu, process):
                 yield f"which had been withdrawn from {process.resource} for {late:.1f} s"
 
     def _belongs(self, node: str, gpu: FakeGpu, process: Process) -> bool:

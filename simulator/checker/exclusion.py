@@ -9,7 +9,7 @@ from fakes.kubelet.kubelet import Kubelet
 from fakes.nvml.machine import FakeGpu, Process
 from simulator.checker.ids import parse_id
 from simulator.checker.shares import share_violations
-from simulator.checker.slices import published
+from simulator.checker.slices import allocatable
 from simulator.checker.terms import CLUSTER, NAMESPACED, Json, PoolKey, pool_tag
 
 # A whole card, or the MIG instance at a placement.
@@ -32,7 +32,7 @@ class ExclusionCheck:
                 self._learn(resource, unit.tag)
                 if resource.startswith((NAMESPACED, CLUSTER)):
                     backends.add(unit.backend)
-        for unit in map(parse_id, published(self._storage, node)):
+        for unit in map(parse_id, allocatable(self._storage, node)):
             self._learn(NAMESPACED + unit.pool, unit.tag)
             self._learn(CLUSTER + unit.pool, unit.tag)
             pool = self._pools.get(unit.tag)

@@ -26,6 +26,15 @@ def published(storage: Storage, node: str) -> dict[str, Device]:
     }
 
 
+def allocatable(storage: Storage, node: str) -> Iterator[str]:
+    """Those of the published ids that their pool's class selects. Once a pool is gone, its own are idle."""
+    classes = storage.tables["deviceclasses"].records
+    for text, device in published(storage, node).items():
+        found = classes.get(f"{parse_id(text).pool}.{DRIVER}")
+        if found and device.attributes.get("poolUID", {}).get("string", "").encode() in found.raw:
+            yield text
+
+
 def attribute_violations(storage: Storage, kubelet: Kubelet) -> Iterator[str]:
     """A class selects by the attributes, so these must agree with the name, and with the GPU."""
     node, gpus = kubelet.machine.name, {gpu.uuid: gpu for gpu in kubelet.machine.gpus}

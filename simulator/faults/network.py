@@ -8,6 +8,7 @@ from typing import Any
 
 from fakes.apiserver.server import MemoryTransport
 from gpuplane.kube.errors import ApiError, Unreachable, api_error
+from gpuplane.kube.informer import Informer
 from gpuplane.kube.transport import RawEvent, Request
 from simulator.scenario.fault_format import Component, FaultEntry, FaultKind
 
@@ -61,8 +62,7 @@ class Link:
         self._inner.reconnect()
 
     async def send(self, request: Request) -> bytes:
-        # Only informers list, but for the webhook, which does so in its caller's task.
-        if request.verb == "list" and self.component is not Component.WEBHOOK:
+        if request.verb == "list" and _in_informer():
             self._fall_behind(request)
         if not self._network.weather:
             return await self._inner.send(request)
@@ -122,6 +122,12 @@ class Link:
                     raise _failure(rng)
                 answer_lost = True
         return answer_lost
+
+
+def _in_informer() -> bool:
+    """Anyone else lists once, and no watch follows."""
+    task = asyncio.current_task()
+    return task is not None and getattr(task.get_coro(), "cr_code", None) is Informer.run.__code__
 
 
 def _failure(rng: random.Random) -> ApiError:
