@@ -7,13 +7,18 @@ from functools import partial
 
 import pytest
 
+from agent.engines.dra.link import PreparedDevice
 from agent.engines.plugin import AllocationRefused
 from agent.hardware.interface import Locality
 from agent.kubelet import calls, link
 from agent.kubelet.checkpoint import MOST_BYTES
+from agent.kubelet.dra_link import GrpcDraLink
 from agent.obstacle import Obstacle
+from gpuplane.api.core import POD
+from gpuplane.api.dra import DRIVER
 from testbed.waiting import eventually
-from tests.kubelet.sides import NAMESPACE, becomes
+from tests.kubelet.sides import NAMESPACE, FakeSide, becomes
+from tests.support.dra import CLASS, SLICE, device, device_class, resource_slice
 
 
 async def assert_refused(node, pod):
@@ -312,3 +317,54 @@ async def test_a_restart_while_the_plugin_is_away_fails_a_pod_whose_init_contain
     await becomes(partial(node.phase, pod), "Failed")
     await assert_refused(node, pod)
     assert await node.containers(spared) == containers
+
+
+class WaitingPlugin:
+    """A DRA plugin whose calls return only while `may_answer` is set."""
+
+    def __init__(self, cdi_devices):
+        self.cdi_devices = cdi_devices
+        self.calls, self.may_answer, self.registered = [], asyncio.Event(), False
+
+    async def prepare(self, claim):
+        self.calls.append("prepare")
+        await self.may_answer.wait()
+        return [PreparedDevice("container-0-request-0", "p", "d", self.cdi_devices)]
+
+    async def unprepare(self, claim):
+        self.calls.append("unprepare")
+        await self.may_answer.wait()
+
+    def set_registered(self, registered, trouble=""):
+        self.registered = registered
+
+
+@pytest.mark.parametrize("node", ["fake", pytest.param("real", marks=pytest.mark.kubelet)], indirect=True)
+async def test_a_claim_is_prepared_once_before_its_pod_starts_and_unprepared_before_it_goes(node):
+    client, name, fake = node.client, node.new_name(), isinstance(node, FakeSide)
+    # The fake starts no container that asked for a device and got none. The real node has no CDI specs.
+    plugin = WaitingPlugin((f"example.com/gpu={node.gpus[0]}",) if fake else ())
+    dra = node.kubelet.dra if fake else GrpcDraLink(node.directory, node.scope)
+    await dra.open(plugin)
+    await eventually(lambda: plugin.registered)
+    await client.create(CLASS, device_class(name, f"example.com/{name}", f'device.driver == "{DRIVER}"'))
+    await client.create(SLICE, resource_slice(name, DRIVER, node.name, [device("d")]))
+
+    pod = await node.create_pod(f"example.com/{name}", 1, nodeName="")
+    await eventually(lambda: plugin.calls)
+    assert await node.phase(pod) == "Pending" and f"{NAMESPACE}/{pod}" in await dra.pods()
+    assert not await dra.lists_claims()
+    plugin.may_answer.set()
+    assert (await node.outcome(pod))["phase"] == "Running" and await dra.lists_claims()
+
+    await node.restart_kubelet()
+    await becomes(lambda: client.find(SLICE, name), None)
+    await eventually(lambda: plugin.registered)
+    plugin.may_answer.clear()
+    await client.delete(POD, pod, NAMESPACE)
+    await eventually(lambda: plugin.calls[1:])
+    assert plugin.calls == ["prepare", "unprepare"] and await node.phase(pod) == "Running"
+    plugin.may_answer.set()
+    await becomes(lambda: client.find(POD, pod, NAMESPACE), None)
+    await dra.close(plugin)
+    await client.delete(CLASS, name)
