@@ -44,14 +44,16 @@ def units_asked(spec: PodSpec) -> dict[PoolClaim, Units]:
     return {claim: Units(units, summed[claim]) for claim, units in effective.items()}
 
 
-def units_taken(pod: Pod) -> dict[PoolClaim, Units]:
-    """As asked, unless its scheduler let containers share units, as those after Kubernetes 1.34 do."""
-    asked = units_asked(pod.spec)
-    if claimed := pod.status.extended_resource_claim_status:
-        for claim, units in asked.items():
+def units_held(pod: Pod) -> dict[PoolClaim, int]:
+    """By the bound Pod alone, as its pool may have come back under another backend."""
+    held = pool_requests(pod.spec)
+    if (claimed := pod.status.extended_resource_claim_status) and pod.spec.init_containers:
+        for claim, summed in summed_requests(pod.spec).items():
+            resource = claim.resource_name
             requests = [
-                m.request_name for m in claimed.request_mappings if m.resource_name == claim.resource_name
+                each.request_name for each in claimed.request_mappings if each.resource_name == resource
             ]
-            if len(set(requests)) < len(requests):
-                asked[claim] = Units(units.effective, units.effective)
-    return asked
+            # After Kubernetes 1.34, an init container shares the requests of others.
+            if requests and len(set(requests)) == len(requests):
+                held[claim] = summed
+    return held

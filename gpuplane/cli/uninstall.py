@@ -26,7 +26,7 @@ app = typer.Typer()
 
 def _script(outcome: "Outcome", server: str, kubectl: Sequence[str], *, dry_run: bool) -> Iterator[str]:
     """For people to read, and for a shell to run."""
-    from gpuplane.uninstall.release import commands
+    from gpuplane.uninstall.release import commands, pool_commands
     from gpuplane.uninstall.removal import abridged
 
     notes = [f"Found: {outcome.found}."]
@@ -47,12 +47,13 @@ def _script(outcome: "Outcome", server: str, kubectl: Sequence[str], *, dry_run:
         notes.append(
             f"These Pods keep their GPUs until they end: {', '.join(abridged(outcome.running_pods))}"
         )
-    if outcome.undo:
+    if outcome.undo or outcome.released_pools:
         notes.append(
             f"With gpuplane installed, and kubectl set to {server}, these commands undo the release:"
         )
     # An agent's message may have several lines, and none may become a command.
     yield from (f"# {line}" for note in notes for line in note.splitlines())
+    yield from pool_commands(outcome.released_pools, kubectl)
     yield from commands(outcome.undo, kubectl)
 
 
@@ -74,6 +75,8 @@ def uninstall(
     """Release every GPU, wait for its MIG mode to be restored, and remove gpuplane's taints and finalizers.
 
     Run it before `helm uninstall`. It ends no Pod, and prints the commands that undo it.
+
+    Of DRA pools, it removes the DeviceClasses and ResourceSlices, and waits for the Pods to end.
 
     It exits 1 if it is not finished, and can be run again.
     """

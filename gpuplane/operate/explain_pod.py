@@ -1,15 +1,16 @@
 """Why a Pod that asks for a pool does not run."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 
 from gpuplane.api import names
-from gpuplane.api.pod_requests import pool_requests, whole_units
+from gpuplane.api.backends import POD_RULES, Units, units_asked
 from gpuplane.api.pool import Capacity, Pool, PoolRef
 from gpuplane.kube.client import Scope
 from gpuplane.operate.errors import counted, nearest, some
 from gpuplane.operate.explain_pool import add_pool_troubles
 from gpuplane.operate.explanation import Explanation, Inquiry, pool_fields, serving
-from gpuplane.operate.fleet import Fleet
+from gpuplane.operate.fleet import Fleet, Use
 from gpuplane.operate.gpu import Gpu
 from gpuplane.operate.growth import find_growth
 from gpuplane.operate.lookup import find_pod
@@ -26,6 +27,16 @@ def _units_by_node(gpus: list[Gpu], pool: Pool) -> Counter[str]:
     return units
 
 
+def _held_but_withdrawn(members: list[Gpu], pool: Pool, uses: Iterable[Use]) -> Counter[str]:
+    """By node. A scheduler that picks units itself does not take these from the healthy ones."""
+    units = {use.pod: use.units for use in uses}
+    held: Counter[str] = Counter()
+    for gpu in members:
+        if gpu.problem:
+            held[gpu.node] += min(gpu.units(pool), sum(units.get(pod, 0) for pod in gpu.holders))
+    return held
+
+
 async def _find_room(inquiry: Inquiry, pod: Pod, pool: Pool, units: int, members: list[Gpu]) -> None:
     """Adds no cause if a node that the Pod may use has the units free."""
     fleet, ref = inquiry.fleet, pool.ref
@@ -33,14 +44,18 @@ async def _find_room(inquiry: Inquiry, pod: Pod, pool: Pool, units: int, members
     free = _units_by_node(serving(members, nodes), pool)
     for name, node in nodes.items():
         # What the scheduler goes by. Unlike the members' states, it counts each healthy MIG instance.
-        free[name] = 0 if node.down else whole_units(node.status.allocatable.get(ref.claim.resource_name, 0))
+        if (advertised := 0 if node.down else node.advertised(ref)) is not None:
+            free[name] = advertised
     used: Counter[str] = Counter()
     uses = await fleet.uses_of(ref)
     for use in uses or ():
         if use.node:
             used[use.node] += use.units
-    # The scheduler takes every request on a node from what is healthy there, whichever GPU it holds.
+    # With a device plugin, the scheduler takes every request on a node from what is healthy there.
     free.subtract(used)
+    if POD_RULES[pool.spec.backend].scheduler_allocates:
+        withdrawn = _held_but_withdrawn(members, pool, uses or ())
+        free = Counter({name: max(0, free[name] + withdrawn[name]) for name in total})
 
     async def add(reason: str, message: str, **fields: Field) -> None:
         growth = await find_growth(fleet, pod, pool, units, None if uses is None else members, free)
@@ -84,7 +99,7 @@ def _in_use(pool: Pool, units: int, seen: Capacity) -> str:
     return f"it requests {units}, and {pool.ref} has {seen.used:,} of {counted(seen.total, 'unit')} in use"
 
 
-async def _why_unplaced(inquiry: Inquiry, pod: Pod, ref: PoolRef, units: int) -> None:
+async def _why_unplaced(inquiry: Inquiry, pod: Pod, ref: PoolRef, asked: Units) -> None:
     fleet = inquiry.fleet
     found = await fleet.if_allowed("its pool", fleet.pools_of([ref]))
     if found is None:
@@ -96,6 +111,7 @@ async def _why_unplaced(inquiry: Inquiry, pod: Pod, ref: PoolRef, units: int) ->
         inquiry.add("NoSuchPool", f"there is no {ref}{hint}")
         return
     pool = found[ref]
+    units = POD_RULES[pool.spec.backend].count(asked)
     if names.POOL_LABEL not in pod.metadata.labels:
         inquiry.add("NoPoolLabel", f"it lacks the label {names.POOL_LABEL}")
     members = await fleet.if_allowed("GPUDevices", fleet.members(ref))
@@ -144,12 +160,12 @@ async def explain_pod(fleet: Fleet, text: str, namespace: str, speaker: Speaker)
     metadata, spec = pod.metadata, pod.spec
     inquiry = Inquiry(fleet, speaker)
     inquiry.fields |= {"pod": metadata.name, "pod_namespace": metadata.namespace, "node": spec.node_name}
-    requests = pool_requests(spec)
+    requests = units_asked(spec)
     scheduled = pod.status.condition("PodScheduled")
     refused = scheduled if scheduled and scheduled.status == "False" else None
     facts = {
         "Requests": ", ".join(
-            f"{counted(n, 'unit')} of {claim.resource_name}" for claim, n in requests.items()
+            f"{counted(n.effective, 'unit')} of {claim.resource_name}" for claim, n in requests.items()
         ),
         "Node": spec.node_name,
     }

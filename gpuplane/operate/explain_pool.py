@@ -28,6 +28,7 @@ async def explain_pool(fleet: Fleet, text: str, namespace: str, speaker: Speaker
     add_pool_troubles(inquiry, pool, members_known=members is not None)
     facts = {
         "Resource": ref.claim.resource_name,
+        "Backend": str(pool.spec.backend),
         "Unit": unit_name(resource.mig_profile, resource.slices_per_unit),
     }
     offered, total = capacity.total, capacity.total

@@ -7,18 +7,22 @@ that it was decided on.
 
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Iterable, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Any, NamedTuple, TypeVar
 
+from msgspec.structs import replace
+
 from gpuplane.api import names
+from gpuplane.api.backends import PLAIN, POD_RULES, Units, units_asked, units_held
 from gpuplane.api.core import POD as SMALL_POD
+from gpuplane.api.core import Pod
 from gpuplane.api.device import GPU_DEVICE
 from gpuplane.api.meta import Kind, Object
-from gpuplane.api.pod_requests import pool_requests
-from gpuplane.api.pool import CLUSTER_GPU_POOL, GPU_POOL, Pool, PoolRef
+from gpuplane.api.pool import CLUSTER_GPU_POOL, GPU_POOL, Pool, PoolClaim, PoolRef
 from gpuplane.kube.client import EVERYTHING, MAX_THROTTLED, Client, Scope
-from gpuplane.kube.errors import ApiError
+from gpuplane.kube.errors import ApiError, NotFound
 from gpuplane.operate.gpu import Gpu, summarise
+from gpuplane.operate.slices import OUR_SLICES, SLICE, Published
 from gpuplane.operate.views import NODE, Node
 from gpuplane.tasks import run_together
 
@@ -123,7 +127,25 @@ class Fleet:
 
     async def nodes(self, wanted: Collection[str]) -> dict[str, Node]:
         """Empty if the user may not read them."""
-        return await self.if_allowed("Nodes", self.named(NODE, wanted)) or {}
+        return await self.with_slices(await self.if_allowed("Nodes", self.named(NODE, wanted)) or {})
+
+    async def with_slices(self, nodes: dict[str, Node]) -> dict[str, Node]:
+        """A node runs one backend, so only those that show no units can have them in ResourceSlices."""
+        bare = [name for name, node in nodes.items() if not node.has_plugin_units]
+        published = await self.if_allowed("ResourceSlices", self._published(bare))
+        return nodes | {
+            name: replace(nodes[name], published=published and published.on[name]) for name in bare
+        }
+
+    async def _published(self, nodes: Sequence[str]) -> Published:
+        published = Published()
+        narrowed = [f"{OUR_SLICES},spec.nodeName={node}" for node in nodes]
+        # Before Kubernetes 1.34 there is no such API.
+        with suppress(NotFound):
+            for fields in narrowed if len(nodes) <= FEW_LISTS else [OUR_SLICES]:
+                async for batch in self.batches(SLICE, Scope(fields=fields)):
+                    published.add(batch)
+        return published
 
     async def gpus(self, scope: Scope = EVERYTHING) -> list[Gpu]:
         return [summarise(device) async for batch in self.batches(GPU_DEVICE, scope) for device in batch]
@@ -195,19 +217,30 @@ class Fleet:
         return uses and [use for use in uses if use.node in wanted]
 
     async def _uses(self, scopes: Sequence[Scope]) -> list[Use]:
-        uses: list[Use] = []
+        taken: list[tuple[str, str, PoolRef, Units]] = []
 
         async def read(scope: Scope) -> None:
             async for batch in self.batches(SMALL_POD, scope):
-                uses.extend(
-                    Use(pod.metadata.key, pod.spec.node_name, claim.seen_from(pod.metadata.namespace), units)
+                taken.extend(
+                    (pod.metadata.key, pod.spec.node_name, claim.seen_from(pod.metadata.namespace), units)
                     for pod in batch
                     if not pod.status.finished
-                    for claim, units in pool_requests(pod.spec).items()
+                    for claim, units in _units(pod).items()
                 )
 
         await each(scopes, read)
+        # For most Pods, the backend makes no difference.
+        in_doubt = {ref for _, _, ref, units in taken if units.summed != units.effective}
+        pools = await self.if_allowed("pools", self.pools_of(in_doubt)) or {}
+        rules = {ref: POD_RULES[pool.spec.backend] for ref, pool in pools.items()}
+        uses = (Use(pod, node, ref, rules.get(ref, PLAIN).count(units)) for pod, node, ref, units in taken)
         return sorted(uses, key=lambda use: use.pod)
+
+
+def _units(pod: Pod) -> dict[PoolClaim, Units]:
+    if not pod.spec.node_name:
+        return units_asked(pod.spec)
+    return {claim: Units(held, held) for claim, held in units_held(pod).items()}
 
 
 def node_scopes(nodes: Collection[str]) -> list[Scope]:

@@ -24,7 +24,6 @@ from gpuplane.api.device import (
 )
 from gpuplane.api.eligibility import units_of
 from gpuplane.api.node_state import Problem
-from gpuplane.api.pod_requests import whole_units
 from gpuplane.api.pool import Pool, PoolClaim, PoolRef
 from gpuplane.operate.views import Node
 
@@ -93,8 +92,8 @@ class Gpu(msgspec.Struct, frozen=True, gc=False):
             return Problem(NODE_DOWN, f"its node is not Ready: {node.down.message or node.down.reason}")
         if self.problem or not (node and self.pool):
             return self.problem
-        resource = self.pool.claim.resource_name
-        if not whole_units(node.status.allocatable.get(resource, 0)):
+        if node.advertised(self.pool) == 0:
+            resource = self.pool.claim.resource_name
             return Problem(NOT_ADVERTISED, f"its node shows no {resource}, so no Pod is sent there")
         return None
 

@@ -152,7 +152,29 @@ REMEDIES: dict[str, Remedy] = {
         "Delete the other namespace's waiting Pods.",
         f"kubectl get pods -A -l {names.POOL_LABEL}={{pool}} --field-selector spec.nodeName= # lists them",
     ),
-    "BackendConflict": _remedy("A node runs one backend. Use another node's GPU.", *_OTHER_GPU),
+    "BackendConflict": _remedy(
+        "A node runs one backend. This goes on by itself once the other's GPUs and Pods have left the node. "
+        "Or use another node's GPU.",
+        "gpuplane status --node {node}",
+        *_OTHER_GPU,
+    ),
+    "StaleDevicePlugin": _remedy(
+        "Nothing is wrong: the kubelet forgets a device plugin five minutes after it has gone. "
+        "A restart of the kubelet starts those minutes anew.",
+        "kubectl wait gpudevice/{device} --for=condition=Assigned --timeout=10m",
+    ),
+    "HAMiLibraryMissing": _remedy(
+        "Put HAMi-core's libvgpu.so on the node, and name it in the chart's agent.hami.library. "
+        "The agent notices by itself.",
+        _DOCTOR,
+        _AGENTS,
+    ),
+    "HAMiFilesUnavailable": _remedy(
+        "The agent must be able to write the chart's agent.hami.dir. Check that mount, and the node's disk.",
+        _DOCTOR,
+        _AGENTS,
+    ),
+    "MemoryUnknown": _remedy("HAMi cannot divide it. Use another GPU, or another backend.", *_OTHER_GPU),
     "ForeignDevicePlugin": _remedy(
         "Stop NVIDIA's device plugin on this node. With the GPU Operator:",
         "kubectl label node {node} nvidia.com/gpu.deploy.device-plugin=false --overwrite",
@@ -164,7 +186,28 @@ REMEDIES: dict[str, Remedy] = {
     "Unassigned": _remedy("Give it to a pool.", "gpuplane status pools", "gpuplane assign POOL {device}"),
     "InvalidSelector": _remedy("Correct the pool's selector.", *_EDIT_POOL),
     "NameCollision": _remedy("Delete this pool, and create it under another name.", *_DELETE_POOL),
-    "BackendUnavailable": _remedy("Delete the pool, and create it with backend DevicePlugin.", *_DELETE_POOL),
+    "BackendUnavailable": _remedy("The node's agent is older than this backend. Upgrade it.", _AGENTS),
+    "SlicedMigUnsupported": _remedy(
+        "Delete the pool, and create it with slicesPerUnit 1, the unit Card or another backend.",
+        *_DELETE_POOL,
+    ),
+    "DRAUnavailable": _remedy(
+        "DRA needs Kubernetes 1.34 or later, and the chart's current roles. It then starts by itself.",
+        "kubectl api-resources --api-group resource.k8s.io",
+    ),
+    "DRAExtendedResourceDisabled": _remedy(
+        "Turn on the feature gate DRAExtendedResource in the control plane and the kubelets; the pool "
+        "notices by itself. Or create the pool again with another backend.",
+        *_DELETE_POOL,
+    ),
+    "DeviceClassConflict": _remedy(
+        "Delete the DeviceClass in the message, or create the pool again under another name.",
+        "kubectl get deviceclasses -o custom-columns=NAME:.metadata.name,RESOURCE:.spec.extendedResourceName",
+    ),
+    "DeviceClassRefused": _remedy(
+        "Restore the controller's role, or exempt it from the policy in the message. It keeps trying.",
+        "kubectl describe clusterrole gpuplane-controller",
+    ),
     "MembersFaulted": _remedy("Repair or replace them.", "gpuplane status devices --pool {pool} --unhealthy"),
     "PoolEmpty": _remedy("An administrator can give the pool GPUs.", *_GROW),
     "NodeDown": _remedy(

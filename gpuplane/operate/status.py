@@ -160,7 +160,8 @@ async def node_rows(fleet: Fleet, selection: Selection) -> list[NodeRow]:
     if wanted is None:
         states = {state.metadata.name: state for state in await fleet.all(NODE_CONDITIONS)}
         present = fleet.all(NODE, Scope(labels=f"{names.PRESENT_LABEL}=true"))
-        nodes = {node.metadata.name: node for node in await fleet.if_allowed("Nodes", present) or ()}
+        listed = await fleet.if_allowed("Nodes", present) or ()
+        nodes = await fleet.with_slices({node.metadata.name: node for node in listed})
         nodes |= await fleet.nodes(states.keys() - nodes.keys())
         shown = states.keys() | nodes.keys()
     else:

@@ -2,11 +2,13 @@
 
 import msgspec
 
-from gpuplane.api import core
+from gpuplane.api import core, names
 from gpuplane.api.core import NodeSpec, Quantities, Toleration
 from gpuplane.api.meta import Object
 from gpuplane.api.model import Model
 from gpuplane.api.node_state import DRIVER_RELEASED, GPU_NODE_STATE, Offer, Problem
+from gpuplane.api.pod_requests import whole_units
+from gpuplane.api.pool import PoolRef
 from gpuplane.api.selectors import Requirement
 
 
@@ -34,6 +36,22 @@ class NodeStatus(Conditioned, frozen=True):
 class Node(Object, frozen=True):
     spec: NodeSpec = NodeSpec()
     status: NodeStatus = msgspec.field(default_factory=NodeStatus)
+    # No field of a Node: the units in its ResourceSlices, by pool name. None if the user may not read those.
+    published: dict[str, int] | None = msgspec.field(default_factory=dict)
+
+    @property
+    def has_plugin_units(self) -> bool:
+        return any(
+            resource.startswith((names.NAMESPACED_PREFIX, names.CLUSTER_PREFIX)) and whole_units(quantity)
+            for resource, quantity in self.status.allocatable.items()
+        )
+
+    def advertised(self, ref: PoolRef) -> int | None:
+        """The pool's healthy units, as the scheduler sees them. None if that is not known."""
+        # A node's allocatable wins, even if it is 0.
+        if (quantity := self.status.allocatable.get(ref.claim.resource_name)) is not None:
+            return whole_units(quantity)
+        return None if self.published is None else self.published.get(ref.name, 0)
 
     @property
     def core(self) -> core.Node:

@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
-from gpuplane.api import names
+from gpuplane.api import dra, names
 from gpuplane.api.core import NODE, POD, Node
 from gpuplane.api.device import GPU_DEVICE, Device
 from gpuplane.api.meta import Kind, Object, ObjectMeta
+from gpuplane.api.model import Model
 from gpuplane.api.node_state import GPU_NODE_STATE, NodeState, Report
-from gpuplane.api.pool import CLUSTER_GPU_POOL, GPU_POOL
+from gpuplane.api.pool import CLUSTER_GPU_POOL, GPU_POOL, Backend
 from gpuplane.kube.client import Client, Scope
 from gpuplane.kube.errors import NotFound
 from gpuplane.kube.informer import Informer
@@ -21,8 +22,13 @@ class Metadata(ObjectMeta, frozen=True):
     finalizers: tuple[str, ...] = ()
 
 
+class _PoolSpec(Model, frozen=True):
+    backend: Backend = Backend.DEVICE_PLUGIN
+
+
 class _Pool(Object, frozen=True):
     metadata: Metadata
+    spec: _PoolSpec = _PoolSpec()
 
 
 class _Device(Device, frozen=True):
@@ -56,14 +62,15 @@ class Holdings:
         self.devices_on = self.devices.index(lambda device: (device.status.node_name,))
         self.pods_on = self.pods.index(lambda pod: () if pod.status.finished else (pod.spec.node_name,))
         self.agents_on = self.agents.index(lambda pod: (pod.spec.node_name,))
-        pools = [Informer(client, kind.view(_Pool)) for kind in (GPU_POOL, CLUSTER_GPU_POOL)]
-        self._finalizable: list[Informer[Any]] = [self.nodes, self.devices, self.node_states, *pools]
+        self.classes = Informer(client, dra.DEVICE_CLASS, Scope(labels=names.POOL_LABEL))
+        self.slices = Informer(client, dra.RESOURCE_SLICE, Scope(fields=f"spec.driver={dra.DRIVER}"))
+        self._pools = [Informer(client, kind.view(_Pool)) for kind in (GPU_POOL, CLUSTER_GPU_POOL)]
+        self._finalizable: list[Informer[Any]] = [self.nodes, self.devices, self.node_states, *self._pools]
 
     async def read(self, scope: TaskScope) -> None:
         """Raises `ApiError` where an informer would go on trying: for no server, or no permission."""
-        served = [
-            each for each in (*self._finalizable, self.pods, self.agents) if await self._served(each.kind)
-        ]
+        informers = *self._finalizable, self.pods, self.agents, self.classes, self.slices
+        served = [each for each in informers if await self._served(each.kind)]
         self.has_records = self.node_states in served
         for informer in served:
             scope.spawn(informer.run())
@@ -79,6 +86,22 @@ class Holdings:
     def tainted_nodes(self) -> list[Node]:
         return [node for node in self.nodes.values() if names.OWNED_TAINTS in node.metadata.annotations]
 
+    def dra_pools(self) -> list[tuple[Informer[Any], Metadata]]:
+        return [
+            (informer, pool.metadata)
+            for informer in self._pools
+            for pool in informer.values()
+            if pool.spec.backend is Backend.DRA
+        ]
+
+    def claimants(self) -> list[str]:
+        """The Pods on DRA pools. A kubelet cannot finish stopping one while no agent runs."""
+        return sorted(
+            pod.metadata.key
+            for pod in self.pods.values()
+            if pod.spec.node_name and pod.status.extended_resource_claim_status and not pod.status.finished
+        )
+
     def finalized(self) -> Iterator[tuple[Informer[Any], Metadata]]:
         for informer in self._finalizable:
             for each in informer.values():
@@ -89,8 +112,8 @@ class Holdings:
         try:
             await anext(self._client.pages(kind, size=1))
         except NotFound:
-            if not kind.api_version.startswith(names.GROUP):
+            if not kind.api_version.startswith((names.GROUP, dra.DEVICE_CLASS.api_version)):
                 raise
-            # With the CRDs deleted too soon, there are still taints to remove.
+            # With the CRDs deleted too soon, or with no DRA, there are still taints to remove.
             return False
         return True

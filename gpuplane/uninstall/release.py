@@ -11,7 +11,7 @@ from gpuplane.controllers.pool.automatic import wants_a_pool
 
 # What a GPU's annotations were before its release, as JSON. It is written by the release itself, so
 # that neither a crash nor a second run can lose it.
-RELEASED = f"{names.GROUP}/released"
+RELEASED = names.RELEASED
 
 # A merge patch of annotations: None removes one.
 Changes = dict[str, str | None]
@@ -61,6 +61,14 @@ def commands(undos: Mapping[str, Changes], kubectl: Sequence[str]) -> Iterator[s
         for start in range(0, len(devices), _DEVICES_PER_COMMAND):
             some = devices[start : start + _DEVICES_PER_COMMAND]
             yield shlex.join([*kubectl, "annotate", "--overwrite", "gpudevices", *some, *annotations])
+
+
+def pool_commands(pools: Sequence[str], kubectl: Sequence[str]) -> Iterator[str]:
+    """Shell commands that take the mark off these pools, which are given by their keys."""
+    for key in pools:
+        namespace, _, name = key.rpartition("/")
+        pool = ["gpupool", name, f"--namespace={namespace}"] if namespace else ["clustergpupool", name]
+        yield shlex.join([*kubectl, "annotate", *pool, f"{RELEASED}-"])
 
 
 def _recorded(device: Device) -> Changes:

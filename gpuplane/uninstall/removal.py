@@ -17,7 +17,7 @@ from gpuplane.kube.informer import Informer
 from gpuplane.tasks import TaskScope, run_together
 from gpuplane.uninstall.blockers import mig_blockers
 from gpuplane.uninstall.holdings import Holdings, is_our_finalizer
-from gpuplane.uninstall.release import Changes, needs_release, release, undo
+from gpuplane.uninstall.release import RELEASED, Changes, needs_release, release, undo
 
 WRITERS = 16
 LOOK_SECONDS = 1.0
@@ -36,6 +36,9 @@ class Remaining(msgspec.Struct, frozen=True, rename="camel"):
     mig_modes: int = 0
     tainted_nodes: int = 0
     finalized_objects: int = 0
+    device_classes: int = 0
+    resource_slices: int = 0
+    dra_pods: int = 0
 
     def __str__(self) -> str:
         counts = {
@@ -45,6 +48,9 @@ class Remaining(msgspec.Struct, frozen=True, rename="camel"):
             "MIG modes to restore": self.mig_modes,
             "nodes to untaint": self.tainted_nodes,
             "objects with our finalizers": self.finalized_objects,
+            "DeviceClasses": self.device_classes,
+            "ResourceSlices": self.resource_slices,
+            "Pods on DRA pools": self.dra_pods,
         }
         return ", ".join(f"{what}: {count:,}" for what, count in counts.items() if count) or "nothing"
 
@@ -63,6 +69,8 @@ class Outcome(msgspec.Struct, frozen=True, rename="camel"):
     running_pods: list[str]
     # For each GPUDevice released, by this run or an earlier one: the annotations that put it back.
     undo: dict[str, Changes]
+    # The DRA pools that are marked as released, as name or namespace/name.
+    released_pools: list[str]
     # False without the CRDs, as the modes to give back went with them.
     mig_modes_checked: bool
 
@@ -70,7 +78,8 @@ class Outcome(msgspec.Struct, frozen=True, rename="camel"):
 class _Write(NamedTuple):
     informer: Informer[Any]
     seen: ObjectMeta
-    patch: Mapping[str, Any]
+    # None deletes the object.
+    patch: Mapping[str, Any] | None
     subresource: str = ""
 
     @property
@@ -112,6 +121,7 @@ class _Removal:
             # Free GPUs first, or one would take the seat that a released one leaves.
             await self._write(self._releases(assigned=False))
             await self._write(self._releases(assigned=True))
+            await self._write(self._pool_releases())
             await self._write(self._finalizers())
             remaining = self.remaining()
             if remaining == Remaining():
@@ -149,6 +159,9 @@ class _Removal:
             mig_modes=sum(len(report.original_mig_modes) for report in reports),
             tainted_nodes=len(holdings.tainted_nodes()),
             finalized_objects=sum(1 for _ in holdings.finalized()),
+            device_classes=len(holdings.classes.values()),
+            resource_slices=len(holdings.slices.values()),
+            dra_pods=len(holdings.claimants()),
         )
 
     def outcome(self, found: Remaining, *, planned: bool) -> Outcome:
@@ -164,12 +177,19 @@ class _Removal:
             blockers=[] if remaining.harmless else self._blockers(planned=planned),
             running_pods=sorted(pod.metadata.key for pod in running),
             undo={name: changes for name, changes in undos if changes},
+            released_pools=sorted(
+                pool.key for _, pool in holdings.dra_pools() if planned or RELEASED in pool.annotations
+            ),
             mig_modes_checked=self._holdings.has_records,
         )
 
     def _blockers(self, *, planned: bool) -> list[str]:
         failed = [f"{subject} could not be changed: {error}" for subject, error in self._failures.items()]
-        return [*failed, *mig_blockers(self._holdings, planned=planned)]
+        claimants = [
+            f"Pod {pod} must end first: its kubelet needs the agent to finish stopping a DRA Pod"
+            for pod in self._holdings.claimants()
+        ]
+        return [*failed, *mig_blockers(self._holdings, planned=planned), *claimants]
 
     def _releases(self, *, assigned: bool) -> Iterator[_Write]:
         devices = self._holdings.devices
@@ -178,13 +198,19 @@ class _Removal:
             if (device := devices.get(name)) and (changes := release(device)):
                 yield _Write(devices, device.metadata, {"metadata": {"annotations": changes}})
 
+    def _pool_releases(self) -> Iterator[_Write]:
+        """The controller keeps no DeviceClass for such a pool while it is empty."""
+        for informer, pool in self._holdings.dra_pools():
+            if RELEASED not in pool.annotations:
+                yield _Write(informer, pool, {"metadata": {"annotations": {RELEASED: "true"}}})
+
     def _finalizers(self) -> Iterator[_Write]:
         for informer, metadata in list(self._holdings.finalized()):
             others = [finalizer for finalizer in metadata.finalizers if not is_our_finalizer(finalizer)]
             yield _Write(informer, metadata, {"metadata": {"finalizers": others}})
 
     def _in_the_controllers_place(self) -> Iterator[_Write]:
-        """What it would write. Each write names the version that it is based on, so both may try."""
+        """What it, or an agent, would write. Each write names a version, so both may try."""
         holdings = self._holdings
         for device in list(holdings.devices.values()):
             if device.status.pool_ref and not assignments(device.metadata):
@@ -193,6 +219,9 @@ class _Removal:
             in_use = any(assignments(device.metadata) for device in holdings.devices_on[node.metadata.name])
             if not in_use and (patch := taint_patch(node, [])):
                 yield _Write(holdings.nodes, node.metadata, patch)
+        if not any(assignments(device.metadata) for device in holdings.devices.values()):
+            for informer in (holdings.slices, holdings.classes):
+                yield from [_Write(informer, each.metadata, None) for each in informer.values()]
 
     async def _write(self, writes: Iterator[_Write]) -> None:
         async def writer() -> None:
@@ -202,10 +231,7 @@ class _Removal:
                     continue
                 self._failures.pop(write.subject, None)
                 try:
-                    written = await self._client.patch_unchanged(
-                        write.informer.kind, write.seen, write.patch, subresource=write.subresource
-                    )
-                    write.informer.remember(written)
+                    await self._send(write)
                 except (Conflict, NotFound):
                     pass  # The watch brings what changed, for the next look.
                 except ApiError as error:
@@ -214,6 +240,16 @@ class _Removal:
                         await asyncio.sleep(LOOK_SECONDS)
 
         await run_together(*(writer() for _ in range(WRITERS)))
+
+    async def _send(self, write: _Write) -> None:
+        kind = write.informer.kind
+        if write.patch is None:
+            await self._client.delete_unchanged(kind, write.seen)
+        else:
+            written = await self._client.patch_unchanged(
+                kind, write.seen, write.patch, subresource=write.subresource
+            )
+            write.informer.remember(written)
 
     def _any_refused(self) -> bool:
         return any(error.code in _REFUSALS for error in self._failures.values())

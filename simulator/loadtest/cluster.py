@@ -17,6 +17,12 @@ class PoolFacts(msgspec.Struct):
     total: int
     # The reason of Configured=False.
     unconfigured: str | None
+    # The reason of Supported=False.
+    unsupported: str | None = None
+
+    @property
+    def most_per_pod(self) -> int:
+        return min(self.total, 32) if self.spec.get("backend") == "DRA" else self.total
 
     @property
     def kind(self) -> str:
@@ -68,4 +74,5 @@ def _facts(pool: Json) -> PoolFacts:
         spec=pool["spec"],
         total=status.get("capacity", {}).get("total", 0),
         unconfigured=failed.get("Configured"),
+        unsupported=failed.get("Supported"),
     )

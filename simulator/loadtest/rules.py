@@ -72,20 +72,27 @@ def already_mutated(stage: Stage, pool: PoolFacts) -> Draft | None:
     return Draft(first.obj, Expected())
 
 
-def admitted(stage: Stage, pool: PoolFacts) -> Draft | None:
+def _let_in(stage: Stage, pool: PoolFacts, *warning: str) -> Draft | None:
     """Validation comes after mutation, so it sees the patched Pod."""
-    return already_mutated(stage, pool) if pool.total and not pool.unconfigured else None
+    if pool.unsupported:
+        warning = pool.name, "is not supported", pool.unsupported
+    draft = already_mutated(stage, pool)
+    return Draft(draft.obj, Expected(warning=warning)) if draft else None
+
+
+def admitted(stage: Stage, pool: PoolFacts) -> Draft | None:
+    return _let_in(stage, pool) if pool.total and not pool.unconfigured else None
 
 
 def empty_pool(stage: Stage, pool: PoolFacts) -> Draft | None:
-    draft = None if pool.total or pool.unconfigured else already_mutated(stage, pool)
-    return Draft(draft.obj, Expected(warning=(pool.name, "has no GPUs"))) if draft else None
+    return None if pool.total or pool.unconfigured else _let_in(stage, pool, pool.name, "has no GPUs")
 
 
 def too_many_units(stage: Stage, pool: PoolFacts) -> Draft | None:
     if not pool.total or pool.unconfigured:
         return None
-    return _denied(stage.pod(pool, {pool.resource: pool.total + 1}), f"request at most {pool.total},")
+    most = pool.most_per_pod
+    return _denied(stage.pod(pool, {pool.resource: most + 1}), f"request at most {most},")
 
 
 def unconfigured_pool(stage: Stage, pool: PoolFacts) -> Draft | None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from gpuplane.api.backends import units_taken
+from gpuplane.api.backends import units_held
 from gpuplane.api.core import Pod
 from gpuplane.api.pod_requests import pool_requests
 from simulator.report import QueueWait
@@ -50,7 +50,7 @@ class Stays:
         if stay.started is None and new.status.phase in ("Running", "Succeeded"):
             stay.started, moved = now, True
             if new.status.extended_resource_claim_status:
-                stay.units = {claim.name: units.summed for claim, units in units_taken(new).items()}
+                stay.units = {claim.name: units for claim, units in units_held(new).items()}
         return (new.status.finished and _end(stay, now)) or moved
 
     def backdate(self, first_tries: Mapping[str, float]) -> None:

@@ -38,7 +38,12 @@ async def serve(visit, **spec):
         {"hardware": {"uuid": f"GPU-{name}-{slot}", "product": "T4", "pci": {"address": slot_address(slot)}}}
         for slot in range(GPUS)
     ]
-    await client.patch(GPU_NODE_STATE, name, {"status": {"report": {"gpus": gpus}}}, subresource="status")
+
+    async def report(**more):
+        status = {"report": {"gpus": [gpu | more for gpu in gpus]}}
+        await client.patch(GPU_NODE_STATE, name, {"status": status}, subresource="status")
+
+    await report()
     ref = await visit.add_pool(name, name, backend="DRA", slices=SLICES, **spec)
     for slot in range(GPUS):
         await visit.shows(GPU_DEVICE, visit.device(slot), lambda device: device.status.hardware)
@@ -49,6 +54,7 @@ async def serve(visit, **spec):
     )
     await client.create(SLICE, resource_slice(name, name, devices=TOTAL, pool_uid=pool.metadata.uid))
     visit.stack.push_async_callback(client.delete, SLICE, name)
+    await report(offer={"poolUID": pool.metadata.uid})
     return ref
 
 

@@ -8,7 +8,6 @@ from agent.engines.hami import contract
 from agent.engines.hami.sweeper import Sweeper
 from agent.holding import Holding
 from gpuplane.api import backends, names
-from gpuplane.api.pool import Backend
 from gpuplane.controllers.dra import device_class
 from tests.support.manifests import container
 
@@ -56,7 +55,7 @@ async def test_a_second_backend_beside_a_pod_of_the_first(cluster, monkeypatch, 
 
 
 async def test_a_used_that_counts_a_dra_pod_like_any_other(cluster, monkeypatch):
-    monkeypatch.setitem(backends.POD_RULES, Backend.DRA, backends.PLAIN)
+    monkeypatch.setattr(backends, "summed_requests", backends.pool_requests)
     await cluster.serve(0, 1, backend="DRA")
     await cluster.run_pod("p", initContainers=[container({cluster.resource("p"): "1"}, "init")])
     assert "its hardware and Pods give {'total': 2, 'used': 2, 'available': 0}" in seen(cluster)

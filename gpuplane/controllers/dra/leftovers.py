@@ -6,13 +6,14 @@ name, Kubernetes 1.34 believes the 0, and starts none of the pool's Pods on that
 
 from gpuplane.api import names
 from gpuplane.api.core import NODE, Node
-from gpuplane.api.device import Device
+from gpuplane.api.device import Device, DeviceState
 from gpuplane.api.pod_requests import whole_units
+from gpuplane.api.pool import PoolRef
 from gpuplane.controllers.context import Context
 from gpuplane.controllers.dra.classes import is_dra
 from gpuplane.kube.queue import WorkQueue
 
-# For five minutes after a plugin has gone, its kubelet puts the entry back. This bounds the writes.
+# This bounds the writes, should a kubelet keep putting the entry back.
 GATHER_SECONDS = 1.0
 
 
@@ -32,7 +33,7 @@ class Leftovers:
             self.queue.add(new.metadata.name, after=GATHER_SECONDS)
 
     def _on_device(self, old: Device | None, new: Device | None) -> None:
-        if new and new.status.pool_uid and new.status.pool_uid != (old and old.status.pool_uid):
+        if new and _served(new) not in (None, _served(old)):
             self._on_node(None, self._context.cache.nodes.get(new.status.node_name))
 
     async def _reconcile(self, name: str) -> None:
@@ -42,7 +43,7 @@ class Leftovers:
         served = [
             ref.claim.resource_name
             for device in cache.devices_by_node[name]
-            if (ref := device.status.pool_ref) and is_dra(cache.pools.get(ref))
+            if (ref := _served(device)) and is_dra(cache.pools.get(ref))
         ]
         if gone := dict.fromkeys(resource for resource in _emptied(node) if resource in served):
             # A kubelet works allocatable out from capacity.
@@ -51,6 +52,11 @@ class Leftovers:
                 NODE, node.metadata, patch, subresource="status"
             )
             cache.nodes.remember(written)
+
+
+def _served(device: Device | None) -> PoolRef | None:
+    """A kubelet renews the entry for five minutes after the plugin has gone. The agent waits those out."""
+    return device.status.pool_ref if device and device.status.state is DeviceState.ASSIGNED else None
 
 
 def _emptied(node: Node) -> list[str]:

@@ -166,8 +166,7 @@ async def test_a_second_backend_waits_until_the_node_is_free_of_the_first(cluste
     assert cluster.events() == [(cluster.device_name(0), "BackendConflict", 1)]
     await cluster.assign(None, 3)
     assert condition(cluster.node_state(), "BackendConflict")[0] == "False"
-    assert condition(cluster.device(0), "Assigned") == ("False", "BackendUnavailable")
-    assert condition(cluster.pool("dra"), "Supported") == ("False", "BackendUnavailable")
+    assert cluster.states() == ["Assigned", "Ready", "Ready", "Ready"]
 
 
 def foreign_plugin(present):

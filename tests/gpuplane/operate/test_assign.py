@@ -341,16 +341,16 @@ async def test_a_count_passes_over_a_gpu_that_would_have_to_wait(cluster):
     assert (moved(outcome), outcome.not_ready) == ([cluster.device_name(0, "n3")], [])
 
 
-async def test_a_pool_that_this_release_cannot_serve_is_refused(cluster):
+async def test_a_pool_that_is_not_supported_is_refused(cluster):
     await cluster.add_node()
-    await cluster.add_pool("a", backend="DRA")
+    await cluster.add_pool("a", backend="HAMi", profile="1g.10gb", slices=2)
     operator = Operator(cluster)
     for attempt in (
         lambda: operator.assign("a", cluster.device_name(0)),
         lambda: operator.assign("a", count=1),
         lambda: operator.apply("version: 1\npools: {a: {n1: all}}"),
     ):
-        with pytest.raises(Refused, match="BackendUnavailable"):
+        with pytest.raises(Refused, match="SlicedMigUnsupported"):
             await attempt()
     assert operator.writes == []
 

@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fakes.apiserver.admission import User
+from fakes.apiserver.dra import DraSupport
 from fakes.apiserver.server import ApiServer
 from gpuplane.admission.webhook import Webhook
 from gpuplane.api import names
@@ -95,6 +96,25 @@ async def test_a_cluster_of_one_pool_gives_right_cases_and_names_what_it_cannot_
         cases = await cases_in(client, count=30)
         assert await faults(webhook, cases) == []
         assert "good Pod" in left_out(cases) and ("new Pod" in left_out(cases)) != enabled
+
+
+@pytest.mark.parametrize("support", DraSupport)
+async def test_a_cluster_with_all_three_backends_gives_right_cases(cluster, support):
+    cluster.world.server.support_dra(support)
+    cluster.check_at_end = False
+    for backend, slices in (("DevicePlugin", 40), ("HAMi", 40), ("DRA", 40), ("DRA", 4)):
+        name = f"{backend.lower()}-{slices}"
+        await cluster.add_node(name, gpus=1)
+        await cluster.add_pool(name, backend=backend, slices=slices)
+        await cluster.assign(name, 0, node=name)
+    await cluster.add_pool("empty", backend="DRA")
+    webhook = Webhook(client=cluster.client)
+    cluster.world.scope.spawn(webhook.run())
+    await webhook.wait_ready()
+    cases = await cases_in(cluster.client, count=200)
+    assert await faults(webhook, cases) == []
+    limits = {case.expected.denial[1] for case in cases if case.rule == "more than the pool has"}
+    assert limits == {f"request at most {most}," for most in (4, 32, 40)}
 
 
 async def test_a_cluster_with_no_pools_is_refused():
