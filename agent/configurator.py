@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from itertools import groupby
 
 from agent.assignments import Target, Wish
-from agent.engines.injection import Injector
+from agent.engines.injection import ALWAYS_BY_CDI, Injector
 from agent.engines.interface import KUBELET_UNAVAILABLE, Engine, pool_tag
 from agent.hardware.bounded import BoundedHardware
 from agent.hardware.interface import EventKind, Gpu, HardwareEvent, Partition
@@ -265,7 +265,8 @@ class Configurator:
                 for uuid, wish in wishes.items()
                 if uuid in served or uuid in self._occupancy.leaving or not wish.released
             }
-            problems = await self._injector.prepare(layouts, survey.driver_version)
+            by_cdi = [uuid for uuid, one in served.items() if one.target.layout.backend in ALWAYS_BY_CDI]
+            problems = await self._injector.prepare(layouts, survey.driver_version, by_cdi)
         self._obstacles = {**problems, **obstacles}
         self._offers.served |= ready
         for uuid in ready:

@@ -94,15 +94,27 @@ async def run_agent(
             request=reporter.release_request,
         )
         injector = injector or EnvironmentInjector()
-        endpoints = DevicePluginEngine(kubelet, injector, on_offered=on_outcome)
+        claims = dra and DraEngine(
+            dra,
+            client,
+            node,
+            monitor,
+            checkpoint=kubelet.checkpoint,
+            scope=scope,
+            on_offered=on_outcome,
+            on_release=changes.poke,
+        )
+        endpoints = DevicePluginEngine(
+            kubelet,
+            injector,
+            on_offered=on_outcome,
+            is_foreign=lambda name: bool(claims and claims.serves(name)),
+        )
         engines: dict[Backend, Engine] = {
             Backend.DEVICE_PLUGIN: endpoints,
             Backend.HAMI: HamiEngine(endpoints, injector, hami_files, scope=scope, on_change=changes.poke),
+            **({Backend.DRA: claims} if claims else {}),
         }
-        if dra:
-            engines[Backend.DRA] = DraEngine(
-                dra, client, node, monitor, scope=scope, on_offered=on_outcome, on_release=changes.poke
-            )
         running = configurator = Configurator(
             bounded,
             monitor,

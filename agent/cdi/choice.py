@@ -1,7 +1,7 @@
 """From the setting to an injector."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
 from agent.cdi.source import EditSource
@@ -15,18 +15,28 @@ from gpuplane.api.node_state import Problem
 MARKER = "gpuplane-cdi"
 
 
-class EnvironmentAfterCdi(EnvironmentInjector):
-    """New Pods get the variable. Older ones still need their specs, after a reboot or a new driver too."""
+class EnvironmentBesideCdi(EnvironmentInjector):
+    """Device plugins answer with the variable. The GPUs that need specs all the same get them."""
 
-    def __init__(self, cdi: Injector) -> None:
-        self._cdi = cdi
+    def __init__(self, open_cdi: Callable[[], Injector], *, in_use: bool, for_all: bool) -> None:
+        """`in_use`: there may be specs already. `for_all`: Pods of any GPU may have started under CDI."""
+        self._open_cdi = open_cdi
+        self._cdi = open_cdi() if in_use else None
+        self._for_all = for_all
 
     async def prepare(
-        self, layouts: Mapping[str, Sequence[Partition] | None], driver_version: str
+        self,
+        layouts: Mapping[str, Sequence[Partition] | None],
+        driver_version: str,
+        by_cdi: Collection[str] = (),
     ) -> dict[str, Problem]:
-        # Trouble with CDI may be why the setting was changed, so it holds no GPU back.
-        problems = await self._cdi.prepare(layouts, driver_version)
-        return {"": next(iter(problems.values()))} if problems else {}
+        if not (self._cdi or by_cdi):
+            return {}
+        self._cdi = self._cdi or self._open_cdi()
+        wanted = {u: parts for u, parts in layouts.items() if self._for_all or u in by_cdi or parts is None}
+        problems = await self._cdi.prepare(wanted, driver_version)
+        # Trouble with CDI may be why the setting was changed, so it holds no other GPU back.
+        return {uuid if uuid in by_cdi else "": problem for uuid, problem in problems.items()}
 
 
 def edit_source(backend: HardwareBackend, site: Site) -> EditSource:
@@ -39,10 +49,15 @@ def choose_injector(
     injection: Injection, *, backend: HardwareBackend, site: Site, cdi_dir: Path, kubelet: KubeletDirectory
 ) -> Injector:
     marker = kubelet.plugins / MARKER
-    if injection is Injection.ENV and not os.path.lexists(marker):
-        return EnvironmentInjector()
-    # Late, so that an agent that never used CDI loads no YAML parser.
-    from agent.cdi.injector import CdiInjector
+    for_all = injection is Injection.CDI or os.path.lexists(marker)
 
-    cdi = CdiInjector(edit_source(backend, site), cdi_dir, marker=marker)
-    return cdi if injection is Injection.CDI else EnvironmentAfterCdi(cdi)
+    def open_cdi() -> Injector:
+        # Late, so that an agent that never used CDI loads no YAML parser.
+        from agent.cdi.injector import CdiInjector
+
+        return CdiInjector(edit_source(backend, site), cdi_dir, marker=marker if for_all else None)
+
+    if injection is Injection.CDI:
+        return open_cdi()
+    # Only a node that has used DRA can have specs and no marker.
+    return EnvironmentBesideCdi(open_cdi, in_use=for_all or os.path.lexists(kubelet.claims), for_all=for_all)

@@ -1,7 +1,7 @@
 """The injector that answers with CDI names, and keeps the specs behind them true."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
@@ -26,15 +26,17 @@ Layouts = Mapping[str, Sequence[Partition] | None]
 
 
 class CdiInjector:
-    def __init__(self, source: EditSource, folder: Path, *, marker: Path) -> None:
-        """`marker` is a directory that exists while Pods may hold our names, and outlasts a reboot."""
+    def __init__(self, source: EditSource, folder: Path, *, marker: Path | None) -> None:
+        """`marker` is a directory that exists while a device plugin's Pods may hold our names."""
         self._source = source
         self._folder = SpecFolder(folder)
         self._marker = marker
         self._work: Future[dict[str, Problem]] | None = None
         self._problems: dict[str, Problem] = {}
 
-    async def prepare(self, layouts: Layouts, driver_version: str) -> dict[str, Problem]:
+    async def prepare(
+        self, layouts: Layouts, driver_version: str, by_cdi: Collection[str] = ()
+    ) -> dict[str, Problem]:
         wanted = dict(layouts)
         if not driver_version:
             # With NVML closed, nothing is known that could prove a spec wrong, or a GPU gone.
@@ -57,9 +59,9 @@ class CdiInjector:
     def _write(self, layouts: Layouts, version: str) -> dict[str, Problem]:
         # The marker serves only a later change of setting, so failing to keep it stops nothing.
         with suppress(OSError):
-            if any(layouts.values()):
+            if self._marker and any(layouts.values()):
                 self._marker.mkdir(exist_ok=True)
-            elif not layouts:
+            elif self._marker and not layouts:
                 self._marker.rmdir()
         problems = {}
         for uuid, partitions in layouts.items():

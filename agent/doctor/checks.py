@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from enum import StrEnum
+from pathlib import Path
 from typing import NamedTuple
 
 from agent.cdi.folder import SpecFolder
@@ -48,13 +49,16 @@ def examine(
     directory: KubeletDirectory,
     cdi: Cdi | None = None,
     hami: HamiFolder | None = None,
+    *,
+    dra: bool = False,
 ) -> list[Finding]:
     survey = _survey(backend.hardware)
     return [
         *_hardware(backend, survey),
         *(_cdi(cdi, survey) if cdi else ()),
         *(_hami(hami) if hami else ()),
-        _plugin_directory(directory),
+        _writable("plugin-directory", directory, directory.plugins),
+        *([_writable("dra-registry", directory, directory.registry)] if dra else ()),
         *asyncio.run(_sockets(directory)),
     ]
 
@@ -155,12 +159,12 @@ def _hami(folder: HamiFolder) -> Iterator[Finding]:
             yield _verdict(check, None, found)
 
 
-def _plugin_directory(directory: KubeletDirectory) -> Finding:
+def _writable(check: str, directory: KubeletDirectory, folder: Path) -> Finding:
     try:
-        directory.require_writable()
+        directory.require_writable(folder)
     except OSError as error:
-        return _verdict("plugin-directory", _kubelet_problem(error))
-    return _verdict("plugin-directory", None, f"{directory.plugins} is writable")
+        return _verdict(check, _kubelet_problem(error))
+    return _verdict(check, None, f"{folder} is writable")
 
 
 async def _sockets(directory: KubeletDirectory) -> list[Finding]:

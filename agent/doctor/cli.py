@@ -1,8 +1,9 @@
 """`gpuplane doctor`."""
 
 import json
+import os
 import platform
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -39,6 +40,10 @@ def doctor(
     cdi_dir: options.CdiDirOption = options.CDI_DIR,
     hami_library: options.HamiLibraryOption = None,
     hami_dir: options.HamiDirOption = options.HAMI_DIR,
+    dra: Annotated[
+        bool,
+        typer.Option("--dra", help="Also check what DRA pools need. Implied on a node that has had one."),
+    ] = False,
     output: OutputOption = Output.TABLE,
 ) -> None:
     """On a GPU node or in the agent's Pod: tell what is missing, and exit 1 if anything is. Read-only."""
@@ -52,9 +57,10 @@ def doctor(
     from agent.doctor.checks import Cdi, Result, examine
     from agent.engines.hami.folder import HamiFolder
 
-    cdi = Cdi(edit_source(backend, site), SpecFolder(cdi_dir)) if injection is Injection.CDI else None
+    dra = dra or os.path.lexists(directory.claims)
+    cdi = Cdi(edit_source(backend, site), SpecFolder(cdi_dir)) if dra or injection is Injection.CDI else None
     hami = HamiFolder(hami_dir, library=hami_library, host_root=site.host_root) if hami_library else None
-    findings = examine(backend, directory, cdi, hami)
+    findings = examine(backend, directory, cdi, hami, dra=dra)
     well = all(finding.result is not Result.MISSING for finding in findings)
     with results() as console:
         if output is Output.JSON:

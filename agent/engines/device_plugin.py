@@ -25,7 +25,16 @@ _REMEDY = "check that it runs, and that --kubelet-dir is its root directory"
 
 
 class DevicePluginEngine:
-    def __init__(self, link: KubeletLink, injector: Injector, *, on_offered: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        link: KubeletLink,
+        injector: Injector,
+        *,
+        on_offered: Callable[[], None],
+        is_foreign: Callable[[str], bool] = lambda _: False,
+    ) -> None:
+        """`is_foreign` tells the resources that another engine serves, and that no endpoint may claim."""
+        self._is_foreign = is_foreign
         self._injector = injector
         self._answers: dict[Backend, Answer] = {}
         self._servings: dict[Backend, Sequence[Serving]] = {}
@@ -138,7 +147,7 @@ class DevicePluginEngine:
         plugin = min(self._plugins.values(), key=lambda p: (not p.watched, bool(p.trouble)), default=None)
         if plugin and not plugin.trouble:
             resource = plugin.resource_name
-        elif not resource or resource in self._plugins:
+        elif not resource or resource in self._plugins or self._is_foreign(resource):
             resource = SPARE_RESOURCE
         self._lingering = resource, asyncio.get_running_loop().time() + LINGER_SECONDS
         if resource in self._plugins:

@@ -6,8 +6,11 @@ from typing import NamedTuple, Protocol
 
 from agent.hardware.interface import Partition
 from gpuplane.api.node_state import Problem
+from gpuplane.api.pool import Backend
 
 VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
+# Their protocol has no other way to give a container anything.
+ALWAYS_BY_CDI = (Backend.DRA,)
 
 
 class Injection(StrEnum):

@@ -2,13 +2,13 @@
 
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from simulator.live.binaries import fetch, kubernetes_binaries
-from simulator.live.control_plane import ControlPlane, control_plane
+from simulator.live.control_plane import DRA_GATE, ControlPlane, control_plane
 from simulator.live.programs import ProgramFailed
 from testbed.node import debian
 from testbed.node.images import BUSYBOX, Image, busybox_image
@@ -32,6 +32,7 @@ KUBELET_CONFIG = {
     "authorization": {"mode": "AlwaysAllow"},
     "containerRuntimeEndpoint": f"unix://{CONTAINERD_SOCKET}",
     "cgroupDriver": "cgroupfs",
+    "featureGates": {DRA_GATE: True},
     "failSwapOn": False,
     "makeIPTablesUtilChains": False,
     "oomScoreAdj": 0,
@@ -166,7 +167,7 @@ class RealNode:
 
 
 @contextmanager
-def real_node() -> Iterator[RealNode]:
+def real_node(api_flags: Sequence[str] = API_FLAGS) -> Iterator[RealNode]:
     """The one, ready node of a whole control plane, which answers only within `node.sandbox.network()`.
 
     Raises `Unavailable` if this machine cannot run one.
@@ -180,7 +181,7 @@ def real_node() -> Iterator[RealNode]:
         (box.folder / "plane").mkdir()
         with box.network():
             plane = stack.enter_context(
-                control_plane(box.folder / "plane", address=API_ADDRESS, port=443, flags=API_FLAGS)
+                control_plane(box.folder / "plane", address=API_ADDRESS, port=443, flags=api_flags)
             )
             plane.start_scheduler()
             plane.start_controller_manager()

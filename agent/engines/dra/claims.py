@@ -95,8 +95,8 @@ class Claims:
 
     def held(self) -> list[tuple[Entry, Grant]]:
         """After a reboot, a claim has nothing of a GPU that has not come back to its pool."""
-        boot_id, find = self._boot_id(), self._stock.find
-        return [(e, grant) for e, grant in self._record.grants() if e.boot_id == boot_id or find(grant.key)]
+        boot_id, back = self._boot_id(), self._stock.was_served
+        return [(e, grant) for e, grant in self._record.grants() if e.boot_id == boot_id or back(grant.key)]
 
     async def adopt(self, only: Collection[UnitKey] | None = None) -> None:
         """Record the claims of the node's Pods that are missing. Raises `OSError` and `ApiError`."""
@@ -158,19 +158,21 @@ class Claims:
             return replace(known, pods=asked.pods)
         grants = tuple(self._grant(asked.claim, grant, known) for grant in asked.grants)
         keys = {grant.key for grant in grants}
+        pools = {key.place.gpu_uuid: key.pool for key in keys}
         for other, grant in self._record.grants():
-            if grant.key in keys and other.claim != asked.claim and other.boot_id == self._boot_id():
+            clashes = grant.key in keys or pools.get(grant.key.place.gpu_uuid, grant.pool) != grant.pool
+            if clashes and other.claim != asked.claim and other.boot_id == self._boot_id():
                 self._on_conflict()
                 raise _NotYet(
-                    f"{grant.device} is still held by an earlier Pod, which lost its claim; this one starts "
-                    "once that has ended"
+                    f"{grant.device} is still held by an earlier Pod, and this one starts after that"
                 )
         return replace(asked, boot_id=self._boot_id(), grants=grants)
 
     def _grant(self, claim: ClaimRef, grant: Grant, known: Entry | None) -> Grant:
         key, stock = grant.key, self._stock
         unit = stock.find(key)
-        if unit is None or unit.serving.shaken:
+        rebooted = known and known.boot_id != self._boot_id()
+        if unit is None or unit.serving.shaken or (rebooted and unit.inherited):
             raise _NotYet(
                 f"the node does not have {key.device} ready in that pool; if that lasts, {_MOVE_ON}"
             )

@@ -1,19 +1,21 @@
 """The DRA engine. On a node that has never had a DRA pool, it costs one look for its record."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 
 from agent.engines.dra.allocations import Allocations
 from agent.engines.dra.claims import WAIT_SECONDS, Claims
 from agent.engines.dra.link import ClaimRef, ClaimRefused, DraLink, PreparedDevice
+from agent.engines.dra.namesakes import Namesakes
 from agent.engines.dra.publisher import Publisher
 from agent.engines.dra.record import Found, Record
-from agent.engines.dra.slices import Chunks, chunks_of
+from agent.engines.dra.slices import Chunks, Slice, chunks_of, units_in
 from agent.engines.dra.stock import Stock, Withdrawal
 from agent.engines.dra.units import Unit, units_of
 from agent.engines.interface import KUBELET_UNAVAILABLE, Holder, Serving
+from agent.engines.plugin import Checkpoint
 from agent.hardware.interface import Gpu
 from agent.health.monitor import Monitor
 from agent.obstacle import Obstacle
@@ -43,6 +45,7 @@ class DraEngine:
         node: str,
         monitor: Monitor,
         *,
+        checkpoint: Callable[[], Awaitable[Checkpoint]],
         scope: TaskScope,
         on_offered: Callable[[], None],
         on_release: Callable[[], None],
@@ -64,6 +67,7 @@ class DraEngine:
         self._claims = Claims(
             link, self._record, self._stock, allocations, boot_id=boot_id, on_conflict=self._sweep
         )
+        self._namesakes = Namesakes(checkpoint, scope=scope, on_change=self._publish)
         self._found: Found | None = None
         # Whether the kubelet has said that it has no claim of ours either.
         self._known_unused = False
@@ -85,6 +89,7 @@ class DraEngine:
         self.narrow(servings)
         await self._load()
         if self._servings:
+            await self._namesakes.check()
             await self._open()
 
     def narrow(self, servings: Sequence[Serving]) -> None:
@@ -93,7 +98,7 @@ class DraEngine:
         self._servings = tuple(servings)
         self._offered = {s.gpu_uuid: s for s in servings if self.has_offered(s)}
         units = units_of(self._node, servings)
-        self._chunks = chunks_of(units)
+        self._namesakes.follow([serving.resource_name for serving in servings])
         withdrawal, publisher = self._stock.update(units), self._publisher
         if withdrawal and publisher and publisher.has_listed:
             self._scope.spawn(self._see_out(withdrawal, publisher))
@@ -115,7 +120,10 @@ class DraEngine:
                 f"the kubelet takes no DRA plugin ({self._trouble}); check that it runs and is 1.34 or "
                 "later, and that the agent has its plugins_registry directory",
             )
-        return None
+        return self._namesakes.problem(serving.resource_name)
+
+    def serves(self, resource: str) -> bool:
+        return resource in self._namesakes.resources
 
     async def holders(self) -> list[Holder]:
         await self._load()
@@ -178,7 +186,9 @@ class DraEngine:
     async def _open(self, *, lost: bool = False) -> None:
         """For good: a kubelet lets no Pod end without the plugin, even one whose claim was refused."""
         if self._publisher is None:
-            self._publisher = Publisher(self._client, self._node, scope=self._scope, on_round=self._on_round)
+            self._publisher = Publisher(
+                self._client, self._node, scope=self._scope, on_found=self._inherit, on_round=self._on_round
+            )
             self._publish()
             if lost:
                 self._doubt = Problem(DRA_UNAVAILABLE, "the agent is making its record of claims anew; wait")
@@ -189,6 +199,8 @@ class DraEngine:
     def _publish(self) -> None:
         """A Pod that came before the kubelet has the plugin would wait a minute for its next try."""
         if self._publisher:
+            free, served = self._namesakes.resources, self._stock.served.items()
+            self._chunks = chunks_of({key: unit for key, unit in served if free[unit.serving.resource_name]})
             self._publisher.want(self._chunks, may_add=self._registered)
 
     def _on_round(self) -> None:
@@ -201,11 +213,24 @@ class DraEngine:
         self._on_offered()
 
     async def _doubt_after(self, seconds: float) -> Problem | None:
-        if self._doubt:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(seconds):
+        """Why it is not known what an earlier agent left, if it is not known by then."""
+        looked = self._publisher.looked if self._publisher and not self._known_unused else None
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                if self._doubt:
                     await self._recovered.wait()
+                if looked:
+                    await looked.wait()
+        if looked and not looked.is_set() and not self._doubt:
+            return Problem(
+                DRA_UNAVAILABLE, "the API server has not listed the node's ResourceSlices yet; wait"
+            )
         return self._doubt
+
+    def _inherit(self, slices: Iterable[Slice]) -> None:
+        """Not once it has been said that nothing holds any GPU: another pool may have one by now."""
+        if self._publisher and not self._known_unused and (units := units_in(slices)):
+            self._scope.spawn(self._see_out(self._stock.inherit(units), self._publisher))
 
     async def _recover(self) -> None:
         failures = 0
@@ -225,7 +250,8 @@ class DraEngine:
             failures += 1
             await self._pause(failures)
         self._stock.land(withdrawal)
-        self._on_release()
+        if withdrawal:
+            self._on_release()
 
     async def _adopt(self, only: Withdrawal | None) -> Problem | None:
         try:

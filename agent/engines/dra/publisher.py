@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import aclosing, suppress
 
 from agent.debounce import Debouncer
@@ -32,16 +32,27 @@ _NODE = NODE.view(Object)
 
 
 class Publisher:
-    def __init__(self, client: Client, node: str, *, scope: TaskScope, on_round: Callable[[], None]) -> None:
-        """`on_round` is called after each attempt to bring the slices up to date."""
+    def __init__(
+        self,
+        client: Client,
+        node: str,
+        *,
+        scope: TaskScope,
+        on_found: Callable[[Iterable[Slice]], None],
+        on_round: Callable[[], None],
+    ) -> None:
+        """`on_found` gets an earlier agent's slices. `on_round` follows each attempt to write ours."""
         # Why they cannot be stored, if so.
         self.trouble: ApiError | None = None
         # Whether the scheduler may have seen any slice since this agent began.
         self.has_listed = False
+        # Set once the slices have been listed, or it is known that they cannot be.
+        self.looked = asyncio.Event()
         self._client = client.limited(WRITES_PER_SECOND, WRITE_BURST)
         self._node = node
         self._mine = Scope(fields=f"spec.nodeName={node},spec.driver={DRIVER}")
         self._scope = scope
+        self._on_found = on_found
         self._on_round = on_round
         self._wanted: Mapping[str, Chunks] = {}
         self._may_add = False
@@ -76,7 +87,7 @@ class Publisher:
             UnitKey(pool, device.name) in keys
             for pool, slices in self._stored().items()
             for one in slices.values()
-            for device in one.spec.devices
+            for device in one.spec.devices or ()
         ):
             await self._rounds.wait()
 
@@ -90,6 +101,7 @@ class Publisher:
                 informer = self._informer = Informer(self._client, SLICE, self._mine, from_server_cache=True)
                 informer.on_change(self._on_slice)
                 informer.on_synced(self._due.poke)
+                informer.on_synced(self._on_listed)
                 scope.spawn(informer.run())
                 await self._follow(informer)
             self._informer, self._deleted, self.trouble = None, {}, None
@@ -132,6 +144,7 @@ class Publisher:
         # Without an answer there is no report either, and one that came late would tell of the past.
         if error.code in (400, 401, 403, 404, 422) or (error.code and failures >= PATIENCE):
             self.trouble = error
+            self.looked.set()
 
     async def _probe(self) -> None:
         """Raises what keeps the informer from its list."""
@@ -154,7 +167,9 @@ class Publisher:
     async def _write(self, informer: Informer[Slice], pool: str) -> None:
         stored, chunks = self._stored().get(pool, {}), self._wanted.get(pool, [])
         offered = {device.name for chunk in chunks for device in chunk}
-        surplus = any(device.name not in offered for one in stored.values() for device in one.spec.devices)
+        surplus = any(
+            device.name not in offered for one in stored.values() for device in one.spec.devices or ()
+        )
         if chunks and not self._may_add and not surplus:
             return
         plan, kept = self._plan(pool, stored), [slice_name(pool, index) for index in range(len(chunks))]
@@ -196,7 +211,8 @@ class Publisher:
         def differing(generation: int) -> dict[str, SliceSpec]:
             header = SlicePool(pool, generation, len(chunks))
             specs = {
-                slice_name(pool, i): SliceSpec(DRIVER, header, self._node, c) for i, c in enumerate(chunks)
+                slice_name(pool, i): SliceSpec(DRIVER, header, self._node, c or None)
+                for i, c in enumerate(chunks)
             }
             return {
                 name: spec for name, spec in specs.items() if name not in stored or stored[name].spec != spec
@@ -216,6 +232,11 @@ class Publisher:
             if one.metadata.uid not in self._deleted:
                 pools.setdefault(one.spec.pool.name, {})[one.metadata.name] = one
         return pools
+
+    def _on_listed(self) -> None:
+        if self._informer and not self.looked.is_set():
+            self._on_found(self._informer.values())
+        self.looked.set()
 
     def _on_slice(self, old: Slice | None, new: Slice | None) -> None:
         self.has_listed = True

@@ -1,10 +1,12 @@
 """The ResourceSlices that stand for a node's units."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import msgspec
 
-from agent.engines.dra.units import Unit, UnitKey
+from agent.engines.dra.units import Unit, UnitKey, place_of
+from agent.engines.interface import Serving
+from agent.hardware.interface import Partition
 from gpuplane.api.dra import MOST_DEVICES_PER_SLICE, POOL_UID_ATTRIBUTE, RESOURCE_SLICE
 from gpuplane.api.meta import Object
 from gpuplane.api.model import Model
@@ -32,7 +34,8 @@ class SliceSpec(Model, frozen=True):
     driver: str
     pool: SlicePool
     node_name: str = ""
-    devices: tuple[Device, ...] = ()
+    # The API server gives null for none.
+    devices: tuple[Device, ...] | None = None
 
 
 class Slice(Object, frozen=True):
@@ -61,6 +64,22 @@ def chunks_of(units: Mapping[UnitKey, Unit]) -> dict[str, Chunks]:
     }
 
 
+def units_in(slices: Iterable[Slice]) -> dict[UnitKey, Unit]:
+    """The way back, as far as it takes to answer a claim."""
+    units = {}
+    for one in slices:
+        for device in one.spec.devices or ():
+            if place := place_of(one.spec.pool.name, device.name):
+                texts = {name: value.text for name, value in device.attributes.items() if value.text}
+                partition = Partition(place.gpu_uuid, place.start, profile=texts.get("profile", ""))
+                serving = Serving(place.gpu_uuid, texts.get(POOL_UID_ATTRIBUTE, ""), "", (partition,), 1)
+                serving = serving._replace(
+                    pool_name=place.pool_name, pool_namespace=texts.get("poolNamespace", "")
+                )
+                units[UnitKey(one.spec.pool.name, device.name)] = Unit(serving, partition, inherited=True)
+    return units
+
+
 def slice_name(pool: str, index: int) -> str:
     """Padded, for a scheduler that goes through a pool's slices by name."""
     node, _, tag = pool.split("/")
@@ -71,6 +90,7 @@ def _attributes(unit: Unit) -> dict[str, Attribute]:
     serving, profile = unit.serving, unit.partition.profile
     texts = {
         "pool": serving.pool_name,
+        "poolNamespace": serving.pool_namespace,
         POOL_UID_ATTRIBUTE: serving.pool_uid,
         "uuid": serving.gpu_uuid,
         "product": serving.product.encode()[:_LONGEST_ATTRIBUTE_BYTES].decode(errors="ignore"),

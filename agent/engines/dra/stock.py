@@ -32,11 +32,23 @@ class Stock:
             self._withdrawals.append(withdrawal)
         return withdrawal
 
+    def inherit(self, units: dict[UnitKey, Unit]) -> Withdrawal:
+        """What an earlier agent offered is in flight too, unless this one offers it again."""
+        self._departed |= {key: unit for key, unit in units.items() if key not in self.served}
+        withdrawal = {key: None for key in units if not (key in self.served and self.served[key].offered)}
+        self._withdrawals.append(withdrawal)
+        return withdrawal
+
     def land(self, withdrawal: Withdrawal) -> None:
         self._withdrawals = [other for other in self._withdrawals if other is not withdrawal]
 
     def find(self, key: UnitKey) -> Unit | None:
         return self.served.get(key) or self._departed.get(key)
+
+    def was_served(self, key: UnitKey) -> bool:
+        """By this agent, and so since the node was booted."""
+        unit = self.find(key)
+        return unit is not None and not unit.inherited
 
     def fit(self, key: UnitKey) -> bool:
         """Whether a Pod could start on it, were it not for a cordon or a move."""

@@ -32,6 +32,8 @@ class UnitKey(NamedTuple):
 class Unit(NamedTuple):
     serving: Serving
     partition: Partition
+    # Known only from an earlier agent's slice.
+    inherited: bool = False
 
     @property
     def offered(self) -> bool:
