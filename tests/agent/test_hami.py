@@ -207,6 +207,20 @@ async def test_an_init_container_has_files_of_its_own_until_its_pod_ends(cluster
     assert node.machine.hami_files.containers == {}
 
 
+async def test_files_that_would_not_go_are_tried_again_without_the_kubelet(cluster, monkeypatch):
+    node = await cluster.serve(0, backend="HAMi")
+    files = node.machine.hami_files
+    monkeypatch.setattr(files, "remove", lambda caches: asyncio.sleep(0))
+    await cluster.finish(await cluster.run_pod("p"))
+    await sweeps()
+    version = node.kubelet.devices.last_written().version
+    await sweeps()
+    assert len(files.containers) == 1
+    monkeypatch.undo()
+    await sweeps(1)
+    assert (files.containers, node.kubelet.devices.last_written().version) == ({}, version)
+
+
 async def test_the_kubelet_is_left_alone_once_no_container_has_files(cluster, monkeypatch):
     node = await cluster.serve(0, backend="HAMi")
     await cluster.finish(await cluster.run_pod("p"))

@@ -33,6 +33,8 @@ class Sweeper:
         self._scope = scope
         self._running = False
         self._woken = False
+        # Removed, or due to be. One that will not go is no reason to trouble the kubelet again.
+        self._condemned: list[str] = []
 
     def wake(self) -> None:
         """There may be files that it has not seen."""
@@ -52,11 +54,13 @@ class Sweeper:
             suspects = await self._sweep(suspects)
 
     async def _sweep(self, suspects: Collection[str]) -> Collection[str]:
+        caches, condemned = await self._files.caches(), set(self._condemned)
         try:
-            unused = await self._unmounted(await self._files.caches())
+            unused = await self._unmounted([cache for cache in caches if cache not in condemned])
         except OSError as error:
             log.debug("no HAMi files are removed while the kubelet does not answer: %s", error)
             return ()
-        if twice := [cache for cache in unused if cache in suspects]:
-            await self._files.remove(twice)
+        condemned.update(cache for cache in unused if cache in suspects)
+        self._condemned = [cache for cache in caches if cache in condemned]
+        await self._files.remove(self._condemned)
         return frozenset(unused)
