@@ -1,7 +1,9 @@
 """The kubelet's checkpoint, as a file."""
 
 import os
+import re
 import tempfile
+from base64 import b64encode
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,6 +14,7 @@ from hypothesis import strategies as st
 from agent.kubelet import checkpoint
 from agent.kubelet.directory import KubeletDirectory
 from agent.kubelet.ledger import Ledger
+from agent.kubelet.wire.deviceplugin_pb2 import ContainerAllocateResponse
 
 # As a kubelet 1.34.3 wrote it.
 APP, INIT = (
@@ -108,6 +111,22 @@ def test_only_a_new_kubelet_can_have_forgotten_an_entry(directory):
     assert ids(record.forgotten) == [APP, INIT]
     ledger.keep(record, alive=[record.forgotten[1].pod_uid])
     assert ids(Ledger(directory).compare()[1].forgotten) == [INIT]
+
+
+def test_what_a_forgotten_container_mounts_is_remembered_too(directory):
+    answer = ContainerAllocateResponse(mounts=[{"host_path": "/cache"}]).SerializeToString()
+    directory.checkpoint.write_bytes(re.sub(rb'"Ck[^"]+"', b'"%s"' % b64encode(answer), WRITTEN, count=1))
+    ledger = Ledger(directory)
+    ledger.keep(ledger.compare()[1], alive=())
+    directory.checkpoint.write_bytes(EMPTY)
+    os.utime(directory.registration, (1, 1))
+    assert [entry.host_paths for entry in Ledger(directory).compare()[1].forgotten] == [("/cache",), ()]
+
+
+def test_a_ledger_from_before_it_held_mounts_is_read(directory):
+    directory.ledger.parent.mkdir()
+    directory.ledger.write_text('{"kubelet": 1, "entries": [["uid", "a/b", ["GPU-a"]]], "forgotten": []}')
+    assert ids(Ledger(directory).compare()[1].forgotten) == ["GPU-a"]
 
 
 def test_a_damaged_or_unwritable_ledger_stops_nothing(directory):

@@ -23,6 +23,10 @@ def test_what_the_agent_sends_has_the_kubelets_field_numbers():
     assert listed.SerializeToString() == field(1, field(1, b"i"), field(2, b"h"))
     allocated = plugin.AllocateResponse(container_responses=[{"envs": {"k": "v"}}])
     assert allocated.SerializeToString() == field(1, field(1, field(1, b"k"), field(2, b"v")))
+    mounted = plugin.ContainerAllocateResponse(
+        mounts=[{"container_path": "c", "host_path": "h", "read_only": True}]
+    )
+    assert mounted.SerializeToString() == field(2, field(1, b"c"), field(2, b"h"), b"\x18\x01")
     by_cdi = plugin.AllocateResponse(container_responses=[{"cdi_devices": [{"name": "n"}]}])
     assert by_cdi.SerializeToString() == field(1, field(5, field(1, b"n")))
 
