@@ -1,0 +1,1 @@
+"""The real storage programs, and LUNs made of files, for tests and benchmarks."""
