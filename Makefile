@@ -48,7 +48,7 @@ bench-commands: .venv/ready-dev
 
 generate: .venv/ready-dev
 	$(BIN)/python -m gpuplane.api.crds crds
-	$(BIN)/python -m agent.kubelet.wire
+	$(BIN)/python -m agent.rpc
 	$(BIN)/python -m simulator.scenario.schema
 
 # Rewrites constraints.txt with the newest versions that pyproject.toml allows.

@@ -11,6 +11,7 @@ from agent.kubelet.directory import KubeletDirectory, knock
 from agent.kubelet.wire import methods
 from agent.kubelet.wire.deviceplugin_pb2 import RegisterRequest
 from agent.kubelet.wire.podresources_pb2 import ListPodResourcesRequest, ListPodResourcesResponse
+from agent.rpc.methods import CHANNEL_OPTIONS, Method, address
 
 # The kubelet dials back before it answers, and allows itself 10 s for that.
 REGISTER_SECONDS = 15.0
@@ -41,17 +42,17 @@ def held_in(answer: ListPodResourcesResponse) -> list[HeldDevices]:
 async def greet(socket: Path) -> None:
     """Complete an HTTP/2 handshake, and call nothing."""
     knock(socket)
-    async with grpc.aio.insecure_channel(methods.address(socket), methods.CHANNEL_OPTIONS) as channel:
+    async with grpc.aio.insecure_channel(address(socket), CHANNEL_OPTIONS) as channel:
         try:
             await asyncio.wait_for(channel.channel_ready(), LIST_SECONDS)
         except TimeoutError:
             raise TimeoutError(f"{socket}: no gRPC server answered in {LIST_SECONDS:g} s") from None
 
 
-async def _call(socket: Path, method: methods.Method, request: object, seconds: float) -> Any:
+async def _call(socket: Path, method: Method, request: object, seconds: float) -> Any:
     knock(socket)
     # Calls are rare. A channel for each leaves nothing to go stale when the kubelet restarts.
-    async with grpc.aio.insecure_channel(methods.address(socket), methods.CHANNEL_OPTIONS) as channel:
+    async with grpc.aio.insecure_channel(address(socket), CHANNEL_OPTIONS) as channel:
         try:
             return await method.on(channel)(request, timeout=seconds)
         except grpc.aio.AioRpcError as error:

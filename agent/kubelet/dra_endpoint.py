@@ -8,10 +8,11 @@ from typing import Any
 import grpc
 
 from agent.engines.dra.link import ClaimRef, ClaimRefused, DraPlugin
-from agent.kubelet.server import serving
-from agent.kubelet.wire import dra_methods, methods
+from agent.kubelet.wire import dra_methods
 from agent.kubelet.wire import dra_pb2 as messages
 from agent.kubelet.wire import pluginregistration_pb2 as registration
+from agent.rpc.methods import Method
+from agent.rpc.server import serving
 from gpuplane.api.dra import DRIVER
 from gpuplane.tasks import run_together
 
@@ -29,7 +30,7 @@ class DraEndpoint:
 
     def serving(self, socket: Path) -> AbstractAsyncContextManager[None]:
         """Raises `OSError` if the socket cannot be bound."""
-        behaviours: dict[methods.Method, Any] = {
+        behaviours: dict[Method, Any] = {
             dra_methods.GET_INFO: self._info,
             dra_methods.NOTIFY: self._notified,
             dra_methods.PREPARE: self._prepare,

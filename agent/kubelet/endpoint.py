@@ -9,9 +9,10 @@ from typing import Any
 import grpc
 
 from agent.engines.plugin import AllocationRefused, DevicePlugin
-from agent.kubelet import server
 from agent.kubelet.wire import deviceplugin_pb2 as messages
 from agent.kubelet.wire import methods
+from agent.rpc import server
+from agent.rpc.methods import Method
 from gpuplane.tasks import TaskScope
 
 _Context = grpc.aio.ServicerContext[Any, Any]
@@ -30,7 +31,7 @@ class Endpoint:
     @asynccontextmanager
     async def serving(self, socket: Path) -> AsyncIterator[None]:
         """Raises `OSError` if the socket cannot be bound."""
-        behaviours: dict[methods.Method, Any] = {
+        behaviours: dict[Method, Any] = {
             methods.GET_OPTIONS: self._options,
             methods.LIST_AND_WATCH: self._list_and_watch,
             methods.PREFER: self._prefer,

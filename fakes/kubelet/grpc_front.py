@@ -19,6 +19,7 @@ from agent.kubelet import checkpoint
 from agent.kubelet.directory import POD_LOGS, KubeletDirectory
 from agent.kubelet.wire import deviceplugin_pb2 as messages
 from agent.kubelet.wire import methods, podresources_pb2
+from agent.rpc.methods import CHANNEL_OPTIONS, Method, address, handlers
 from fakes.kubelet.devices import Booking, DeviceManager
 
 T = TypeVar("T")
@@ -31,7 +32,7 @@ class _RemotePlugin:
 
     def __init__(self, resource_name: str, socket: Path) -> None:
         self.resource_name = resource_name
-        self.channel = grpc.insecure_channel(methods.address(socket), methods.CHANNEL_OPTIONS)
+        self.channel = grpc.insecure_channel(address(socket), CHANNEL_OPTIONS)
         try:
             self._options = methods.GET_OPTIONS.on(self.channel)(messages.Empty(), timeout=CALL_SECONDS)
         except grpc.RpcError:
@@ -75,7 +76,7 @@ class _RemotePlugin:
             tuple(Mount(m.container_path, m.host_path, m.read_only) for m in given.mounts),
         )
 
-    def _for_container(self, method: methods.Method, request: object) -> Any:
+    def _for_container(self, method: Method, request: object) -> Any:
         try:
             return method.on(self.channel)(request, timeout=CALL_SECONDS).container_responses[0]
         except grpc.RpcError as error:
@@ -167,10 +168,10 @@ class GrpcFront:
             groups.setdefault(-1 if node is None else node, []).append(unit)
         return groups
 
-    def _listen(self, socket: Path, method: methods.Method, behaviour: Callable[..., Any]) -> None:
+    def _listen(self, socket: Path, method: Method, behaviour: Callable[..., Any]) -> None:
         socket.parent.mkdir(parents=True, exist_ok=True)
-        server = grpc.server(ThreadPoolExecutor(4), methods.handlers({method: behaviour}))
-        server.add_insecure_port(methods.address(socket))
+        server = grpc.server(ThreadPoolExecutor(4), handlers({method: behaviour}))
+        server.add_insecure_port(address(socket))
         server.start()
         self._servers.append(server)
 

@@ -17,9 +17,9 @@ from agent.kubelet import dra_link
 from agent.kubelet.directory import KubeletDirectory
 from agent.kubelet.dra_link import GrpcDraLink
 from agent.kubelet.link import GrpcKubeletLink
-from agent.kubelet.server import serving
-from agent.kubelet.wire import methods
 from agent.metrics import NodeMetrics
+from agent.rpc.methods import CHANNEL_OPTIONS, address
+from agent.rpc.server import serving
 from gpuplane.tasks import TaskScope
 from testbed.waiting import eventually
 from tests.agent.test_cdi import CARD, NVIDIA_SPEC, OLD, Node
@@ -68,7 +68,7 @@ def link(directory):
 async def call(directory, path, request=b""):
     """In bytes, so that the names and field numbers are the test's and not those of our `.proto` files."""
     [found] = directory.registry.iterdir()
-    async with grpc.aio.insecure_channel(methods.address(found), methods.CHANNEL_OPTIONS) as channel:
+    async with grpc.aio.insecure_channel(address(found), CHANNEL_OPTIONS) as channel:
         return await channel.unary_unary(path)(request, timeout=10)
 
 

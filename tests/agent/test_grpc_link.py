@@ -20,6 +20,7 @@ from agent.kubelet import calls, link
 from agent.kubelet.directory import LONGEST_SOCKET_PATH, KubeletDirectory
 from agent.kubelet.wire import deviceplugin_pb2 as messages
 from agent.kubelet.wire import methods
+from agent.rpc.methods import address
 from fakes.kubelet.devices import Booking, DeviceManager, Grant
 from fakes.kubelet.grpc_front import GrpcFront
 from gpuplane.tasks import TaskScope
@@ -207,7 +208,7 @@ async def test_a_client_that_sends_the_sockets_path_as_authority_is_served(node)
     await node.allocatable(1)
     [path] = node.sockets()
     options = [("grpc.default_authority", f"/var/lib/kubelet/device-plugins/{path.name}")]
-    async with grpc.aio.insecure_channel(methods.address(path), options) as channel:
+    async with grpc.aio.insecure_channel(address(path), options) as channel:
         assert len((await methods.LIST_AND_WATCH.on(channel)(messages.Empty()).read()).devices) == 1
 
 

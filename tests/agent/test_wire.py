@@ -1,8 +1,8 @@
 """The generated messages, and the bytes that a kubelet expects of them."""
 
-from agent.kubelet.wire import __main__ as generator
 from agent.kubelet.wire import deviceplugin_pb2 as plugin
 from agent.kubelet.wire import podresources_pb2 as pods
+from agent.rpc import __main__ as generator
 
 
 def field(number, *parts):
@@ -12,7 +12,7 @@ def field(number, *parts):
 
 
 def test_the_generated_files_have_not_drifted():
-    present = {path.name: path.read_text() for path in generator.FOLDER.glob("*_pb2.py*")}
+    present = {path: path.read_text() for path in generator.FOLDER.rglob("*_pb2.py*")}
     assert present == generator.generated(), "run `make generate`"
 
 

@@ -1,1 +1,1 @@
-"""The kubelet's messages. `python -m agent.kubelet.wire` makes the `_pb2` files from the `.proto` ones."""
+"""The kubelet's messages. `python -m agent.rpc` makes the `_pb2` files from the `.proto` ones."""

@@ -1,7 +1,7 @@
 """The methods of a DRA plugin. Apart from the others, since most nodes never load them."""
 
 from agent.kubelet.wire import dra_pb2, pluginregistration_pb2
-from agent.kubelet.wire.methods import Method
+from agent.rpc.methods import Method
 
 PLUGIN_TYPE = "DRAPlugin"
 # A DRA plugin gives its services where other plugins give versions.

@@ -8,9 +8,9 @@ from typing import Any
 
 import grpc
 
-from agent.kubelet.wire import methods
+from agent.rpc import methods
 
-# How long a stopping server waits for the kubelet to read what it was sent.
+# How long a stopping server waits for callers to read what they were sent.
 GRACE_SECONDS = 1.0
 
 
