@@ -1,0 +1,1 @@
+"""qemu-storage-daemon: its process, and the QCOW2 layers that it has open."""

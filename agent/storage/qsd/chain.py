@@ -1,0 +1,156 @@
+"""The layers that a daemon has open. Exports sit on one fixed node, beneath which everything can change.
+
+Each function states what is wanted and may be repeated, so nothing about a daemon needs remembering.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from agent.storage.qsd.daemon import Daemon
+from agent.storage.qsd.images import MIB, Image
+
+TOP = "top"
+_IMAGE = "i-"
+_DEVICE = "d-"
+# A ceiling, which covers 2 TiB. An image takes 128 KiB for each GiB that is in use.
+_L2_CACHE = 256 * MIB
+# Other hosts write to the LUN, so this host's page cache is never trusted: not only while two are attached.
+_DIRECT = {"direct": True}
+
+
+@dataclass(frozen=True)
+class Filling:
+    """How far a head's logical volume has been written since it was opened, failed writes included."""
+
+    highest: int
+    threshold: int
+    """0 if none is set, or once it has been crossed."""
+
+
+def image_node(layer: str) -> str:
+    return _IMAGE + layer
+
+
+async def nodes(daemon: Daemon) -> dict[str, Any]:
+    return {node["node-name"]: node for node in await daemon.call("query-named-block-nodes", {"flat": True})}
+
+
+async def beneath_top(daemon: Daemon) -> str | None:
+    """The node that serves the exports, if any."""
+    top = (await _statistics(daemon)).get(TOP)
+    return top["parent"]["node-name"] if top else None
+
+
+async def open_layers(daemon: Daemon) -> list[str]:
+    return sorted(name.removeprefix(_DEVICE) for name in await nodes(daemon) if name.startswith(_DEVICE))
+
+
+async def open_chain(daemon: Daemon, chain: Sequence[Image]) -> None:
+    """Serve this chain, given from the bottom up, and close all other layers.
+
+    One step, with I/O drained and flushed, changes what backs what and which layer is written. So this is
+    also how a live snapshot is taken, and how a merged layer takes over.
+    """
+    present = await nodes(daemon)
+    wanted = []
+    below: str | None = None
+    for image in chain:
+        options = _image_options(image.name, below, writable=image is chain[-1])
+        if _DEVICE + image.name not in present:
+            await daemon.call("blockdev-add", _device_options(image))
+        if image_node(image.name) not in present:
+            await daemon.call("blockdev-add", options)
+        wanted.append(options)
+        below = image_node(image.name)
+    head = image_node(chain[-1].name)
+    if TOP in present:
+        await daemon.call("blockdev-reopen", {"options": [_top_options(head), *reversed(wanted)]})
+    else:
+        await daemon.call("blockdev-reopen", {"options": wanted[::-1]})
+        await daemon.call("blockdev-add", _top_options(head))
+    await close_layers(daemon, keep=[image.name for image in chain])
+
+
+async def serve_from(daemon: Daemon, node: str) -> None:
+    """Put a node that is no layer beneath the exports."""
+    if TOP in await nodes(daemon):
+        await daemon.call("blockdev-reopen", {"options": [_top_options(node)]})
+    else:
+        await daemon.call("blockdev-add", _top_options(node))
+
+
+async def close_layers(daemon: Daemon, *, keep: Sequence[str] = ()) -> None:
+    present = await nodes(daemon)
+    images = [name for name in present if name.startswith(_IMAGE) and name[len(_IMAGE) :] not in keep]
+    for name in sorted(images, key=lambda name: -present[name]["backing_file_depth"]):
+        await daemon.call("blockdev-del", {"node-name": name})
+    for name in present:
+        if name.startswith(_DEVICE) and name[len(_DEVICE) :] not in keep:
+            await daemon.call("blockdev-del", {"node-name": name})
+
+
+async def flush(daemon: Daemon) -> None:
+    """QMP has no command for it, but a reopen flushes, and unlike a close it reports a failure."""
+    if node := await beneath_top(daemon):
+        await serve_from(daemon, node)
+
+
+async def close_chain(daemon: Daemon) -> None:
+    """Once the exports are gone."""
+    if TOP in await nodes(daemon):
+        await daemon.call("blockdev-del", {"node-name": TOP})
+    await close_layers(daemon)
+
+
+async def size_of(daemon: Daemon, node: str = TOP) -> int:
+    return int((await nodes(daemon))[node]["image"]["virtual-size"])
+
+
+async def resize(daemon: Daemon, size: int) -> None:
+    """Grow the head if it is smaller, and tell the exports."""
+    await daemon.call("block_resize", {"node-name": TOP, "size": size})
+
+
+async def filling(daemon: Daemon, layer: str) -> Filling:
+    threshold = (await nodes(daemon))[_DEVICE + layer]["write_threshold"]
+    return Filling((await _statistics(daemon))[_DEVICE + layer]["stats"]["wr_highest_offset"], threshold)
+
+
+async def set_threshold(daemon: Daemon, layer: str, offset: int) -> None:
+    await daemon.call("block-set-write-threshold", {"node-name": _DEVICE + layer, "write-threshold": offset})
+
+
+async def _statistics(daemon: Daemon) -> dict[str, Any]:
+    return {node["node-name"]: node for node in await daemon.call("query-blockstats", {"query-nodes": True})}
+
+
+def _top_options(node: str) -> dict[str, object]:
+    return {"driver": "raw", "node-name": TOP, "file": node, "discard": "unmap", "cache": _DIRECT}
+
+
+def _device_options(image: Image) -> dict[str, object]:
+    return {
+        "driver": "host_device",
+        "node-name": _DEVICE + image.name,
+        "filename": str(image.device),
+        "aio": "native",
+        "cache": _DIRECT,
+        # The descriptor is writable only while the image above is.
+        "auto-read-only": True,
+    }
+
+
+def _image_options(layer: str, backing: str | None, *, writable: bool) -> dict[str, object]:
+    return {
+        "driver": "qcow2",
+        "node-name": image_node(layer),
+        "file": _DEVICE + layer,
+        "backing": backing,
+        "read-only": not writable,
+        "cache": _DIRECT,
+        "l2-cache-size": _L2_CACHE,
+        "discard": "unmap",
+        # A discarded cluster keeps its place. Freed ones fragment an image until it outgrows `full_size`.
+        "discard-no-unref": True,
+    }
