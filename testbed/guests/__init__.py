@@ -1,0 +1,1 @@
+"""QEMU guests under software emulation, for what needs a kernel of its own or more than one node."""
