@@ -8,7 +8,7 @@ READY := .venv/ready
 # Passed through the environment, so that a path with spaces or quotes stays one word.
 export SCENARIO TRACE
 
-.PHONY: sim up test lint bench bench-admission bench-fidelity bench-trace bench-health bench-cluster bench-commands generate pin clean
+.PHONY: sim up test test-guests lint bench bench-admission bench-fidelity bench-trace bench-health bench-cluster bench-commands bench-storage generate pin clean
 
 sim: $(READY)
 	@$(BIN)/gpuplane sim run "$$SCENARIO"
@@ -18,6 +18,9 @@ up: $(READY)
 
 test: .venv/ready-dev
 	$(BIN)/pytest -n 2 --dist loadgroup
+
+test-guests: .venv/ready-dev
+	$(BIN)/pytest -m guest tests/guests
 
 lint: .venv/ready-dev
 	$(BIN)/ruff check .
@@ -45,6 +48,9 @@ bench-cluster: .venv/ready-dev
 
 bench-commands: .venv/ready-dev
 	$(BIN)/python -m benchmarks.commands --gpus "$(GPUS)"
+
+bench-storage: .venv/ready-dev
+	$(BIN)/python -m benchmarks.storage
 
 generate: .venv/ready-dev
 	$(BIN)/python -m gpuplane.api.crds crds

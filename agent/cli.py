@@ -11,8 +11,6 @@ from agent import options
 from agent.engines.injection import Injection
 from agent.health.xids import APPLICATION_XIDS
 from agent.settings import Settings
-from gpuplane.api.names import MAX_OBJECT_NAME
-from gpuplane.api.selectors import DNS_LABEL
 from gpuplane.process.options import (
     KubeconfigOption,
     LogFormat,
@@ -21,6 +19,7 @@ from gpuplane.process.options import (
     LogLevelOption,
     MetricsAddressOption,
     option,
+    parse_node_name,
 )
 
 EXAMPLES = """Examples:
@@ -31,12 +30,6 @@ gpuplane agent --node-name lab-1 --kubeconfig lab.yaml --hardware fake:H100-80GB
 """
 
 app = typer.Typer()
-
-
-def _parse_node_name(text: str) -> str:
-    if len(text) > MAX_OBJECT_NAME or not all(re.fullmatch(DNS_LABEL, part) for part in text.split(".")):
-        raise typer.BadParameter(f"{text!r} is not a Node's name: use a-z, 0-9, '-' and '.'")
-    return text
 
 
 def _parse_xids(text: str | None) -> tuple[int, ...]:
@@ -56,7 +49,7 @@ def _parse_xids(text: str | None) -> tuple[int, ...]:
 @app.command("agent", epilog=EXAMPLES)
 def agent(
     node_name: Annotated[
-        str, option("--node-name", "The Node that this runs on.", metavar="NAME", parser=_parse_node_name)
+        str, option("--node-name", "The Node that this runs on.", metavar="NAME", parser=parse_node_name)
     ],
     # Accepted, because manifests written for an older agent set it.
     pod_name: Annotated[str, option("--pod-name", "Has no effect.", hidden=True)] = "",

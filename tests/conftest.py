@@ -8,6 +8,7 @@ import inspect
 import logging
 import os
 from contextlib import AsyncExitStack
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -22,14 +23,25 @@ settings.load_profile("seeded")
 
 # A test that waits for something that never comes fails after this long, instead of hanging.
 VIRTUAL_LIMIT = 6 * 3600
-REAL_LIMITS = {"kubelet": 600, "real": 180, "sockets": 180}
+REAL_LIMITS = {"guest": 900, "kubelet": 600, "storage": 300, "real": 180, "sockets": 180}
+SHARING = "guest", "kubelet", "real"
+GUESTS = Path(__file__).resolve().parent / "guests"
+
+
+def asks_for_guests(config):
+    """By their mark or their folder. They take longer than CI has."""
+    paths = (Path(config.invocation_params.dir, argument).resolve() for argument in config.args)
+    return "guest" in config.option.markexpr or any(path.is_relative_to(GUESTS) for path in paths)
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if not asks_for_guests(config):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("guest")])
+        items[:] = [item for item in items if not item.get_closest_marker("guest")]
     for item in items:
         # One worker runs all of a tier, so that they share its cluster.
-        if tier := next((tier for tier in ("kubelet", "real") if item.get_closest_marker(tier)), None):
+        if tier := next((tier for tier in SHARING if item.get_closest_marker(tier)), None):
             item.add_marker(pytest.mark.xdist_group(tier))
 
 

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from gpuplane.api.names import MAX_OBJECT_NAME
 from gpuplane.api.selectors import DNS_LABEL, LABEL_KEY
 
 
@@ -38,6 +39,12 @@ def parse_address(text: str) -> Address:
 def parse_namespace(text: str) -> str:
     if len(text) > 63 or not re.fullmatch(DNS_LABEL, text):
         raise typer.BadParameter(f"{text!r} is not a namespace: use up to 63 of a-z, 0-9 and '-'")
+    return text
+
+
+def parse_node_name(text: str) -> str:
+    if len(text) > MAX_OBJECT_NAME or not all(re.fullmatch(DNS_LABEL, part) for part in text.split(".")):
+        raise typer.BadParameter(f"{text!r} is not a Node's name: use a-z, 0-9, '-' and '.'")
     return text
 
 

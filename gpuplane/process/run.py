@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Callable
 from contextlib import AsyncExitStack
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple, NoReturn
@@ -48,10 +49,7 @@ def run_process(
     log_format: LogFormat,
     stop_seconds: float = STOP_SECONDS,
 ) -> NoReturn:
-    """SIGTERM or SIGINT cancels `main`, which gets `stop_seconds` to wind up. A second signal ends it now.
-
-    Exits 0 after a stop, 2 on bad credentials or a `StartError`, and 1 on any other failure.
-    """
+    """`run_work`, with a client of the API server. Exits 2 on bad credentials."""
     try:
         access = credentials.for_process(kubeconfig)
     except CredentialsError as error:
@@ -59,10 +57,20 @@ def run_process(
         raise typer.Exit(2) from None
     set_up_logs(log_level, log_format)
     log.info("gpuplane %s starts, with the API server at %s", version("gpuplane"), access.server)
+    run_work(partial(_connected, main, access), metrics_address, stop_seconds)
+
+
+def run_work(
+    main: Callable[[Status], Work], metrics_address: Address | None, stop_seconds: float = STOP_SECONDS
+) -> NoReturn:
+    """SIGTERM or SIGINT cancels `main`, which gets `stop_seconds` to wind up. A second signal ends it now.
+
+    Exits 0 after a stop, 2 on a `StartError`, and 1 on any other failure.
+    """
     loop = uvloop.new_event_loop()
     loop.set_exception_handler(log_loop_error)
     asyncio.set_event_loop(loop)
-    task = loop.create_task(_serve(main, access, metrics_address))
+    task = loop.create_task(_serve(main, metrics_address))
     # Not `task.cancelling()`, which a timeout or a failure inside the task sets too.
     stopping = False
 
@@ -97,11 +105,18 @@ def _leave(why: str) -> NoReturn:
     os._exit(1)
 
 
-async def _serve(
-    main: Callable[[Process], Work], access: credentials.Credentials, metrics_address: Address | None
-) -> None:
+async def _serve(main: Callable[[Status], Work], metrics_address: Address | None) -> None:
     disable_created_metrics()
     status = Status()
+    async with AsyncExitStack() as stack:
+        if metrics_address:
+            await stack.enter_async_context(serving(status.handle, metrics_address))
+        await main(status)
+
+
+async def _connected(
+    main: Callable[[Process], Work], access: credentials.Credentials, status: Status
+) -> None:
     requests = Counter(
         "gpuplane_api_requests",
         "Requests to the API server, by HTTP status; 0 is no answer.",
@@ -112,7 +127,5 @@ async def _serve(
     def count(request: Request, code: int) -> None:
         requests.labels(request.verb, request.kind.plural, code).inc()
 
-    async with AsyncExitStack() as stack:
-        if metrics_address:
-            await stack.enter_async_context(serving(status.handle, metrics_address))
-        await main(Process(await stack.enter_async_context(access.connect(count)), status))
+    async with access.connect(count) as client:
+        await main(Process(client, status))
