@@ -5,10 +5,12 @@ import os
 import shlex
 import signal
 import subprocess
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Awaitable, Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
+T = TypeVar("T")
 Argument = str | int | Path
 
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -54,8 +56,8 @@ class ProgramFailed(HostError):
 class Host:
     """The node.
 
-    With `namespaces_of` (1, in a Pod with hostPID) programs are that process's, and see its mounts. The driver
-    itself opens devices and its state folder, so a Pod mounts both at the paths that they have on the node.
+    With `namespaces_of` (1, in a Pod with hostPID) programs are that process's, and see its mounts. The
+    driver opens devices and its state folder, so a Pod mounts both at the node's own paths.
     `programs` are folders to search before the usual ones.
     """
 
@@ -71,21 +73,50 @@ class Host:
         self,
         program: str,
         *arguments: Argument,
-        timeout: float = 120,
-        stdin: str = "",
+        timeout: float | None = 120,
+        stdin: str | int = "",
         ok: Collection[int] = (0,),
         environment: Mapping[str, str] | None = None,
         keep: Sequence[int] = (),
+        lasting: bool = False,
     ) -> str:
-        """Its standard output. It is killed at the deadline, and when the caller is cancelled.
+        """Its standard output. `stdin` is text, or a descriptor to read.
 
-        It inherits the descriptors in `keep`: a lock among them lasts until it ends, even if the driver dies.
+        It is killed at the deadline. It also ends with the driver's Pod and when the caller is cancelled,
+        unless it is `lasting`. It inherits the descriptors in `keep`, and holds their locks until it ends.
         """
         command = [program, *map(str, arguments)]
-        process = await self._spawn(command, environment, keep)
+        running = self._run(command, timeout, stdin, ok, environment, keep, lasting)
+        return await (to_the_end(running) if lasting else running)
+
+    async def _run(
+        self,
+        command: list[str],
+        timeout: float | None,
+        stdin: str | int,
+        ok: Collection[int],
+        environment: Mapping[str, str] | None,
+        keep: Sequence[int],
+        lasting: bool,
+    ) -> str:
+        program = command[0]
+        leave = ["sh", "-c", _LEAVE_CGROUPS, "sh"] if lasting and self._enter else []
+        whole = [*self._enter, *leave, *command]
+        try:
+            process = await asyncio.create_subprocess_exec(
+                *whole,
+                stdin=stdin if isinstance(stdin, int) else subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                env={**self._environment, **(environment or {})},
+                pass_fds=keep,
+                start_new_session=True,
+            )
+        except FileNotFoundError:
+            raise ProgramMissing(whole[0]) from None
         try:
             async with asyncio.timeout(timeout):
-                output, errors = await process.communicate(stdin.encode())
+                output, errors = await process.communicate(None if isinstance(stdin, int) else stdin.encode())
         except TimeoutError:
             raise ProgramTimedOut(f"`{shlex.join(command)}` did not finish in {timeout:g} s") from None
         finally:
@@ -110,33 +141,21 @@ class Host:
         if not await self.has(program):
             raise ProgramMissing(program)
         detach = 'setsid "$@" </dev/null >>"$0" 2>&1 & echo $!'
-        return int(await self.run(*self._outside_the_pod(["sh", "-c", detach, str(log), program]), *arguments))
+        return int(await self.run("sh", "-c", detach, log, program, *arguments, lasting=True))
 
-    async def start_companion(
-        self, program: str, *arguments: Argument, environment: Mapping[str, str], keep: Sequence[int]
-    ) -> asyncio.subprocess.Process:
-        """Start a child on pipes that survives the driver's Pod, and so can clean up when its input ends."""
-        return await self._spawn(self._outside_the_pod([program, *map(str, arguments)]), environment, keep)
 
-    def _outside_the_pod(self, command: list[str]) -> list[str]:
-        return ["sh", "-c", _LEAVE_CGROUPS, "sh", *command] if self._enter else command
-
-    async def _spawn(
-        self, command: list[str], environment: Mapping[str, str] | None, keep: Sequence[int]
-    ) -> asyncio.subprocess.Process:
+async def to_the_end(work: Awaitable[T]) -> T:
+    """Puts off the caller's cancellation until `work` is over, so that no lock is given up under it."""
+    task = asyncio.ensure_future(work)
+    cancelled: asyncio.CancelledError | None = None
+    while not task.done():
         try:
-            return await asyncio.create_subprocess_exec(
-                *self._enter,
-                *command,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                env={**self._environment, **(environment or {})},
-                pass_fds=keep,
-                start_new_session=True,
-            )
-        except FileNotFoundError:
-            raise ProgramMissing([*self._enter, *command][0]) from None
+            await asyncio.wait([task])
+        except asyncio.CancelledError as error:
+            cancelled = error
+    if cancelled:
+        raise cancelled from (None if task.cancelled() else task.exception())
+    return task.result()
 
 
 async def _kill(process: asyncio.subprocess.Process) -> None:

@@ -18,6 +18,7 @@ PACKAGES = (
     "xfsprogs",
     "iproute2",
     "kmod",
+    "nbd-client",
 )
 PROGRAMS = (
     *("qemu-storage-daemon", "qemu-img", "qemu-io", "qemu-nbd"),
@@ -33,7 +34,7 @@ PROGRAMS = (
         "xfs_repair",
         "xfs_growfs",
     ),
-    *("fio", "vdpa"),
+    *("fio", "vdpa", "nbd-client", "modprobe"),
 )
 
 

@@ -20,8 +20,8 @@ class Capacity:
 class VolumeGroup(Protocol):
     """Our logical volumes; the catalog's own and anybody else's are out of sight and out of reach.
 
-    Every call can be repeated, also after a kill part way. Sizes are bytes, rounded up to whole extents. A name
-    is up to 64 of `a-z`, `0-9` and `-`. A holder is any string that says who on this host uses a volume.
+    Every call can be repeated, also after a kill part way. Sizes are bytes, rounded up to whole extents. A
+    name is up to 64 of `a-z`, `0-9` and `-`. A holder is any string that says who on this host uses a volume.
     """
 
     @property
@@ -40,6 +40,9 @@ class VolumeGroup(Protocol):
 
         Raises NoSpace, and HeldElsewhere if its lease is shared or another host's.
         """
+
+    async def shrink(self, name: str, size: int, holder: str) -> int:
+        """Take the exclusive lease, zero and free whatever lies beyond `size`, and return the new size."""
 
     async def activate(self, name: str, lease: Lease, holder: str) -> Path:
         """Take the lease, or convert the holder's, and return the block device. Never waits for a lease.
