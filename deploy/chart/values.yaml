@@ -133,3 +133,78 @@ monitoring:
   dashboard:
     enabled: false
     labels: {grafana_dashboard: "1"}
+
+# Thin volumes with snapshots on a LUN that the nodes share. docs/storage.md prepares the nodes.
+csi:
+  enabled: false
+  # The shared LVM volume group.
+  volumeGroup: ""
+  # Instead, for a trial on a cluster of one node: how much a sparse file in stateDir is to hold, as in 20Gi.
+  trialFileSize: ""
+  # LVM looks for the group only here. Empty: wherever each node's lvm.conf says.
+  devices: []
+  # Without sanlock's watchdog, a node that loses its lease can corrupt volumes.
+  requireWatchdog: true
+  # A thin volume's first room, and each step.
+  growth: 1Gi
+  # auto is thin where a writer that outruns its room can be paused, and full elsewhere. Or thin, or full.
+  allocation: auto
+  # On the node's own address. One is open for each volume that is attached to two nodes.
+  peerPorts: 10900-10999
+  # The node's folder for locks and sockets. Do not change it while any volume is attached.
+  stateDir: /var/lib/gpuplane/storage
+  # The kubelet's --root-dir.
+  kubeletDir: /var/lib/kubelet
+  # The nodes that see the LUN. The controller runs on one of them.
+  nodeSelector: {}
+  sidecars:
+    # Where Kubernetes' CSI sidecars are, as HOST/PATH. It has no default.
+    registry: ""
+    provisioner: csi-provisioner:v6.3.0
+    attacher: csi-attacher:v4.12.0
+    resizer: csi-resizer:v2.2.1
+    snapshotter: csi-snapshotter:v8.6.0
+    registrar: csi-node-driver-registrar:v2.17.0
+    livenessProbe: livenessprobe:v2.19.0
+    resources:
+      requests: {cpu: 5m, memory: 32Mi}
+  storageClass:
+    enabled: true
+    name: gpuplane-lun
+    default: false
+    fsType: ext4
+    # auto, vduse, nbd, fuse or vhost-user.
+    export: auto
+    reclaimPolicy: Delete
+  # These need Kubernetes' snapshot CRDs and its snapshot controller, which the chart does not install.
+  snapshots:
+    enabled: true
+    className: gpuplane-lun
+    deletionPolicy: Delete
+  controller:
+    resources:
+      requests: {cpu: 50m, memory: 128Mi}
+    metricsPort: 8080
+    livenessPort: 9808
+    priorityClassName: system-cluster-critical
+    nodeSelector: {}
+    # Besides the one for settings.taintKey.
+    tolerations: []
+    podLabels: {}
+    podAnnotations: {}
+    extraEnv: []
+  # It is on the node's network, so both ports must be free there.
+  node:
+    # The storage daemons run outside the Pod, and count against none of this.
+    resources:
+      requests: {cpu: 20m, memory: 128Mi}
+    metricsPort: 10898
+    livenessPort: 10899
+    maxUnavailable: 1
+    priorityClassName: system-node-critical
+    nodeSelector: {}
+    tolerations:
+      - operator: Exists
+    podLabels: {}
+    podAnnotations: {}
+    extraEnv: []

@@ -110,7 +110,7 @@ class Catalog(Record, frozen=True):
     volumes: Mapping[str, Volume] = {}
     snapshots: Mapping[str, Snapshot] = {}
     layers: Mapping[str, Layer] = {}
-    # LVs that are being made and are not yet in the tree, each with the controller process that makes it.
+    # LVs that are being made and are not yet in the tree, each with the job that makes it.
     drafts: Mapping[str, str] = {}
     # LVs that have left the tree, to be wiped and removed.
     retired: tuple[str, ...] = ()
@@ -136,6 +136,10 @@ class Catalog(Record, frozen=True):
     def chain_of(self, volume_id: str) -> tuple[str, ...]:
         """What the volume's owner should have open."""
         return self.chain(self.volume(volume_id).head)
+
+    def being_written(self) -> set[str]:
+        """A layer under a new head is not frozen until its owner has switched."""
+        return {volume.owner.chain[-1] for volume in self.volumes.values() if volume.owner}
 
     def with_volume(self, volume: Volume) -> Self:
         return replace(self, volumes={**self.volumes, volume.id: volume})

@@ -5,6 +5,7 @@ The record of an owner is no lock: the leases are. It tells the controller what 
 
 from msgspec.structs import replace
 
+from agent.storage.catalog.layers import collect
 from agent.storage.catalog.model import Catalog, Link, Owner, Volume
 from agent.storage.errors import Pending, Stale, WrongState
 
@@ -12,11 +13,6 @@ from agent.storage.errors import Pending, Stale, WrongState
 def register(catalog: Catalog, node: str) -> Catalog:
     """Volumes are attached only to nodes that have shown, by this, that they reach the LUN."""
     return catalog if node in catalog.nodes else replace(catalog, nodes=(*catalog.nodes, node))
-
-
-def being_written(catalog: Catalog) -> set[str]:
-    """A layer under a new head is not frozen until its owner has switched."""
-    return {volume.owner.chain[-1] for volume in catalog.volumes.values() if volume.owner}
 
 
 def claim(catalog: Catalog, volume_id: str, node: str, chain: tuple[str, ...]) -> Catalog:
@@ -34,7 +30,7 @@ def claim(catalog: Catalog, volume_id: str, node: str, chain: tuple[str, ...]) -
     else:
         owner = Owner(node, chain, size=0)
     catalog = catalog.with_volume(replace(volume, owner=owner))
-    if not being_written(catalog).isdisjoint(chain[:-1]):
+    if not catalog.being_written().isdisjoint(chain[:-1]):
         raise Pending(f"the source of volume {volume_id} has not been frozen yet")
     return catalog.with_layer(volume.head, replace(catalog.layers[volume.head], untouched=False))
 
@@ -81,7 +77,7 @@ def streamed(catalog: Catalog, volume_id: str, head: str, absorbed: tuple[str, .
         return catalog
     base = catalog.layers[absorbed[0]].parent
     catalog = catalog.with_layer(head, replace(catalog.layers[head], parent=base, untouched=False))
-    return catalog.with_volume(replace(volume, absorb=()))
+    return collect(catalog.with_volume(replace(volume, absorb=())))
 
 
 def _owned(catalog: Catalog, volume_id: str, node: str) -> tuple[Volume, Owner]:

@@ -21,10 +21,15 @@ automountServiceAccountToken: true
 enableServiceLinks: false
 nodeSelector:
   {{- merge (dict "kubernetes.io/os" "linux") $own.nodeSelector | toYaml | nindent 2 }}
-{{- with $own.priorityClassName }}
+{{- include "gpuplane.priorityAndSecrets" (list $values $own) }}
+{{- end }}
+
+{{/* Takes all the values, and a component's own. */}}
+{{- define "gpuplane.priorityAndSecrets" -}}
+{{- with (last .).priorityClassName }}
 priorityClassName: {{ quote . }}
 {{- end }}
-{{- with $values.image.pullSecrets }}
+{{- with (first .).image.pullSecrets }}
 imagePullSecrets:
   {{- range . }}
   - name: {{ quote . }}
@@ -32,16 +37,21 @@ imagePullSecrets:
 {{- end }}
 {{- end }}
 
-{{- define "gpuplane.container" -}}
-{{- $root := first . -}}
-{{- $image := $root.Values.image -}}
-name: {{ last . }}
-{{- if $image.digest }}
+{{/* Takes $. */}}
+{{- define "gpuplane.image" -}}
+{{- $image := .Values.image -}}
+{{- if $image.digest -}}
 image: {{ printf "%s@%s" $image.repository $image.digest | quote }}
-{{- else }}
-image: {{ printf "%s:%s" $image.repository ($image.tag | default $root.Chart.AppVersion) | quote }}
+{{- else -}}
+image: {{ printf "%s:%s" $image.repository ($image.tag | default .Chart.AppVersion) | quote }}
 {{- end }}
 imagePullPolicy: {{ $image.pullPolicy }}
+{{- end }}
+
+{{- define "gpuplane.container" -}}
+{{- $root := first . -}}
+name: {{ last . }}
+{{ include "gpuplane.image" $root }}
 args: [{{ last . }}]
 resources:
   {{- toYaml (index $root.Values (last .)).resources | nindent 2 }}

@@ -13,7 +13,7 @@ spec:
   selector:
     matchLabels: {app.kubernetes.io/name: gpuplane}
     matchExpressions:
-      - {key: app.kubernetes.io/component, operator: In, values: [controller, webhook, agent]}
+      - {key: app.kubernetes.io/component, operator: In, values: [controller, webhook, agent, csi-controller, csi-node]}
   podMetricsEndpoints:
     - port: metrics
       interval: {{ $monitoring.podMonitor.interval }}

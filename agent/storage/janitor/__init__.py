@@ -1,0 +1,1 @@
+"""What the controller does to logical volumes: makes layers, folds hidden ones, and removes the dead."""

@@ -1,0 +1,215 @@
+"""Carries out the folds of `catalog.merging`, or has the owners do so."""
+
+import asyncio
+import json
+import logging
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from agent.storage.catalog import merging, owning
+from agent.storage.catalog.keeper import Keeper
+from agent.storage.catalog.merging import Merge, Stream
+from agent.storage.catalog.model import Catalog
+from agent.storage.errors import Stale
+from agent.storage.host import Host, HostError
+from agent.storage.janitor.drafting import drafts, make_blank
+from agent.storage.janitor.jobs import Job, Jobs
+from agent.storage.janitor.room import Room
+from agent.storage.lun.errors import HeldElsewhere, NoSpace, NoSuchVolume
+from agent.storage.lun.group import Lease, VolumeGroup
+from agent.storage.qsd.growth import MIN_CHUNK, Growth
+from agent.storage.qsd.images import Image, alone, full_size, used_bytes
+from agent.storage.qsd.streaming import stream_offline
+
+log = logging.getLogger(__name__)
+
+# A failed copy may have written and wiped gigabytes, and a damaged layer fails each time.
+RETRY_SECONDS = 300.0
+ROOM_CHECK_SECONDS = 2.0
+
+# Somebody else was quicker, which the next look takes into account.
+_OVERTAKEN = (Stale, HeldElsewhere, NoSuchVolume)
+
+
+class Folding:
+    def __init__(self, host: Host, group: VolumeGroup, keeper: Keeper, jobs: Jobs, growth: Growth) -> None:
+        self._host = host
+        self._group = group
+        self._keeper = keeper
+        self._jobs = jobs
+        self._growth = growth
+        # Of frozen layers, which never change.
+        self._used: dict[str, int] = {}
+        self._not_before: dict[Merge | Stream, float] = {}
+        self._told: set[Merge | Stream] = set()
+
+    async def fold_one(self) -> bool:
+        """One of those that need no owner. False if none can be done now."""
+        catalog = await self._keeper.read()
+        folds = [fold for fold in self._due(catalog) if isinstance(fold, Merge) or _is_idle(catalog, fold)]
+        room = await self._room(catalog) if folds else None
+        for fold in folds:
+            assert room is not None
+            try:
+                await (self._merge(fold, room) if isinstance(fold, Merge) else self._stream(fold, room))
+            except _OVERTAKEN as reason:
+                log.debug("putting off the fold of %s: %s", _names(fold), reason)
+                room = await self._room(await self._keeper.read())
+            except NoSpace:
+                self._tell_of_no_room(fold)
+            except HostError as error:
+                self._failed(fold, error)
+            else:
+                log.info("folded %s", _names(fold))
+                return True
+        return False
+
+    async def direct_owners(self) -> None:
+        """Order the streams for which there is room, and call off those for which there no longer is."""
+        catalog = await self._keeper.read()
+        wanted: dict[str, Stream] = {}
+        for fold in self._due(catalog):
+            if isinstance(fold, Stream) and catalog.volumes[fold.volume].owner:
+                wanted.setdefault(fold.volume, fold)
+        orders = await self._affordable(catalog, list(wanted.values())) if wanted else []
+        await self._keeper.change(lambda catalog: merging.order_streams(catalog, orders))
+
+    async def _affordable(self, catalog: Catalog, streams: list[Stream]) -> list[Stream]:
+        room = await self._room(catalog)
+        orders, promised = [], 0
+        for stream in sorted(streams, key=lambda stream: not catalog.volumes[stream.volume].absorb):
+            volume = catalog.volumes[stream.volume]
+            try:
+                need = min(await self._data_in(stream.layers), room.growth_left(volume))
+            except _OVERTAKEN:
+                continue
+            except HostError as error:
+                self._failed(stream, error)
+                continue
+            # One that is under way has taken an unknown part of its room already.
+            under_way = volume.absorb == stream.layers
+            if not need or (room.free >= room.reserved if under_way else room.allows(promised + need)):
+                orders.append(stream)
+                promised += need
+            else:
+                self._tell_of_no_room(stream)
+        return orders
+
+    async def _merge(self, merge: Merge, room: Room) -> None:
+        data = await self._data_in(merge.layers)
+        async with self._jobs.start() as job:
+            [top] = await job.share(merge.layers[-1:])
+            size = await _virtual_size(self._host, top.device)
+            need = min(data, full_size(size))
+            if not room.allows(need):
+                raise NoSpace
+            chain = await self._share_chain(job, merge)
+            async with drafts(self._keeper, job, 1) as [name]:
+                copy = await make_blank(self._host, job, name, size=size, room=need)
+                await self._copy(job, merge, [*chain, copy])
+                # Owners reopen onto it as soon as they see it.
+                await self._group.deactivate(name, job.name)
+                await self._keeper.change(lambda catalog: merging.merged(catalog, merge, name))
+
+    async def _stream(self, stream: Stream, room: Room) -> None:
+        data = await self._data_in(stream.layers)
+        async with self._jobs.start() as job:
+            chain = await self._share_chain(job, stream)
+            head = await job.take(stream.head, Lease.EXCLUSIVE)
+            catalog = await self._keeper.read()
+            if _is_obsolete(catalog, stream):
+                raise Stale("the volume is wanted")
+            used = await used_bytes(self._host, head.device)
+            # Clusters that crashes have leaked can take an image past its full size.
+            need = min(used + data, max(full_size(catalog.volume(stream.volume).size), used + MIN_CHUNK))
+            if not room.allows(need - room.sizes.get(stream.head, 0)):
+                raise NoSpace
+            await self._group.extend(stream.head, need)
+            await self._copy(job, stream, [*chain, head])
+            await self._keeper.change(
+                lambda catalog: owning.streamed(catalog, stream.volume, stream.head, stream.layers)
+            )
+
+    async def _share_chain(self, job: Job, fold: Merge | Stream) -> list[Image]:
+        """Only a layer that is still in the tree once it is leased is sure not to have been wiped."""
+        catalog = await self._keeper.read()
+        if _is_obsolete(catalog, fold):
+            raise Stale("its layers have changed")
+        names = catalog.chain(fold.layers[-1])
+        images = await job.share(names)
+        if not (await self._keeper.read()).layers.keys() >= set(names):
+            raise Stale("its layers have changed")
+        return images
+
+    async def _copy(self, job: Job, fold: Merge | Stream, chain: Sequence[Image]) -> None:
+        """Gives way at once to a node that wants the volume, and to writers that want the room."""
+        tasks: list[asyncio.Task[object]] = [
+            asyncio.create_task(stream_offline(self._host, job.folder, chain, len(fold.layers))),
+            asyncio.create_task(self._keeper.until(lambda catalog: _is_obsolete(catalog, fold))),
+        ]
+        if isinstance(fold, Merge):
+            tasks.append(asyncio.create_task(self._watch_room()))
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+        for task in done:
+            task.result()
+        if tasks[0] not in done:
+            raise Stale("its layers have changed, or its volume is wanted")
+
+    async def _watch_room(self) -> None:
+        while True:
+            await asyncio.sleep(ROOM_CHECK_SECONDS)
+            if (await self._room(await self._keeper.read())).is_short:
+                raise NoSpace
+
+    async def _data_in(self, layers: Sequence[str]) -> int:
+        """No less than what a copy of them takes. Their LVs' sizes would count all the headroom too."""
+        used = {name: self._used[name] for name in layers if name in self._used}
+        if unknown := [name for name in layers if name not in used]:
+            async with self._jobs.start() as job:
+                for image in await job.share(unknown):
+                    used[image.name] = await used_bytes(self._host, image.device)
+            self._used |= used
+        return sum(used.values())
+
+    def _due(self, catalog: Catalog) -> list[Merge | Stream]:
+        folds = merging.folds(catalog)
+        self._used = {name: used for name, used in self._used.items() if name in catalog.layers}
+        self._not_before = {fold: at for fold, at in self._not_before.items() if at > time.monotonic()}
+        self._told.intersection_update(folds)
+        return [fold for fold in folds if fold not in self._not_before]
+
+    async def _room(self, catalog: Catalog) -> Room:
+        return await Room.measure(self._group, catalog, self._growth)
+
+    def _failed(self, fold: Merge | Stream, error: HostError) -> None:
+        self._not_before[fold] = time.monotonic() + RETRY_SECONDS
+        log.error("cannot fold %s, and will try again in %g s: %s", _names(fold), RETRY_SECONDS, error)
+
+    def _tell_of_no_room(self, fold: Merge | Stream) -> None:
+        if fold not in self._told:
+            self._told.add(fold)
+            log.warning("the merge of %s waits for more free room in the volume group", _names(fold))
+
+
+def _is_idle(catalog: Catalog, stream: Stream) -> bool:
+    volume = catalog.volumes[stream.volume]
+    return not volume.attachments and volume.owner is None
+
+
+def _is_obsolete(catalog: Catalog, fold: Merge | Stream) -> bool:
+    return not merging.stands(catalog, fold) or (isinstance(fold, Stream) and not _is_idle(catalog, fold))
+
+
+def _names(fold: Merge | Stream) -> str:
+    return ", ".join(fold.layers)
+
+
+async def _virtual_size(host: Host, device: Path) -> int:
+    report = await host.run("qemu-img", "info", "--output=json", alone(device, direct=True))
+    return int(json.loads(report)["virtual-size"])

@@ -1,0 +1,56 @@
+"""The volume group and the catalog as metrics. The sidecars and the kubelet count and time the calls."""
+
+import asyncio
+import logging
+from collections.abc import Iterator
+
+from prometheus_client.core import GaugeMetricFamily, Metric
+
+from agent.storage.catalog.keeper import Keeper
+from agent.storage.catalog.model import Catalog
+from agent.storage.host import HostError
+from agent.storage.lun.errors import LunError
+from agent.storage.lun.group import Capacity
+from agent.storage.lun.opening import Lun
+
+log = logging.getLogger(__name__)
+
+# Less than Prometheus waits for a scrape.
+REFRESH_SECONDS = 8.0
+
+
+class LunMetrics:
+    def __init__(self, lun: Lun) -> None:
+        self._group = lun.group
+        self._keeper = Keeper(lun.store)
+        self._seen: tuple[Capacity, Catalog] | None = None
+        self._look: asyncio.Task[None] | None = None
+
+    async def refresh(self) -> None:
+        """Scrapes share one look, which a slow LUN may take longer over than any of them waits."""
+        if self._look is None or self._look.done():
+            self._seen, self._look = None, asyncio.create_task(self._read())
+        await asyncio.wait([self._look], timeout=REFRESH_SECONDS)
+
+    async def _read(self) -> None:
+        try:
+            self._seen = await self._group.capacity(), await self._keeper.read()
+        except (LunError, HostError, OSError) as error:
+            log.warning("no figures of the LUN in this scrape: %s", error)
+
+    def collect(self) -> Iterator[Metric]:
+        if self._seen is None:
+            return
+        capacity, catalog = self._seen
+        promised = sum(volume.size for volume in catalog.volumes.values())
+        depth = max((len(catalog.chain_of(volume)) for volume in catalog.volumes), default=0)
+        for name, meaning, value in (
+            ("group_size_bytes", "The volume group's size.", capacity.total),
+            ("group_free_bytes", "What thin volumes can still grow into.", capacity.free),
+            ("provisioned_bytes", "The sum of the volumes' sizes, which may exceed the group's.", promised),
+            ("volumes", "Volumes in the catalog.", len(catalog.volumes)),
+            ("snapshots", "Snapshots in the catalog.", len(catalog.snapshots)),
+            ("deepest_chain_layers", "The most layers that any volume has.", depth),
+            ("retired_layers", "Deleted layers that are yet to be wiped and freed.", len(catalog.retired)),
+        ):
+            yield GaugeMetricFamily(f"gpuplane_csi_{name}", meaning, value)
