@@ -11,7 +11,7 @@ from gpuplane.api.core import POD, Pod
 from gpuplane.api.meta import Object
 from gpuplane.api.pod_requests import whole_units
 from gpuplane.kube.client import Client
-from gpuplane.kube.errors import NotFound
+from gpuplane.kube.errors import Conflict, Invalid, NotFound
 
 MOST_DEVICES = 32
 
@@ -101,6 +101,12 @@ class Reservation:
         except NotFound:
             self._claim = None
             raise
+        except Invalid as error:
+            if "being deleted" not in error.message:
+                raise
+            # With its Pod, most likely. If not, the next attempt makes another.
+            self._claim = None
+            raise Conflict(409, "Conflict", error.message) from error
 
     def _manifest(self) -> dict[str, Any]:
         pod = self._pod

@@ -2,8 +2,8 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Awaitable, Callable, Collection, Sequence
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from agent.engines.dra.link import ClaimRef, ClaimRefused, DraPlugin, PreparedDevice
@@ -183,7 +183,8 @@ class ClaimManager:
         holding.allocated = [f"{device.pool}/{device.device}" for device in claim.devices]
         plugin = self._registered_plugin()
         holding.claim = ClaimRef(pod.namespace, claim.metadata.name, claim.metadata.uid)
-        prepared = await plugin.prepare(holding.claim)
+        with self._waiting():
+            prepared = await plugin.prepare(holding.claim)
         if self._registered_plugin() is not plugin:
             raise ClaimRefused("the connection to the DRA driver broke")
         return prepared
@@ -198,13 +199,18 @@ class ClaimManager:
         del self.holdings[holding.pod.metadata.uid]
         holding.released.set()
 
-    async def _delay(self, seconds: float) -> None:
+    @contextmanager
+    def _waiting(self) -> Iterator[None]:
         tell = self.on_delay or (lambda _: None)
         tell(+1)
         try:
-            await asyncio.sleep(seconds)
+            yield
         finally:
             tell(-1)
+
+    async def _delay(self, seconds: float) -> None:
+        with self._waiting():
+            await asyncio.sleep(seconds)
         while self._restarted:
             await self._restarted.wait()
 

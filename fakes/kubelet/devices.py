@@ -72,6 +72,8 @@ class DeviceManager:
         self._readmitted_at = 0.0
         self._stopped = False
         self._expiries: dict[str, asyncio.TimerHandle] = {}
+        # Resources that stay in `devices`, empty, only because the Node goes on showing them.
+        self._forgotten: set[str] = set()
         self._scope = scope
         self._rng = rng
         self._on_change = on_change
@@ -149,6 +151,9 @@ class DeviceManager:
         if self.devices:
             self.devices.update({resource: {} for resource in self.devices})
             self._on_change()
+        for resource, expiry in self._expiries.items():
+            expiry.cancel()
+            self._begin_grace(resource)
         for readmit in list(self.readmissions.values()):
             readmit()
 
@@ -160,7 +165,7 @@ class DeviceManager:
 
     def manages(self, resource: str) -> bool:
         """The real one admits a Pod that asks for any other resource, and gives it nothing."""
-        return resource in self.devices
+        return resource in self.devices and resource not in self._forgotten
 
     def allocate(self, booking: Booking, resource: str, count: int, *, init: bool) -> Grant:
         """Raises `AllocationRefused`, on which the real kubelet fails the Pod."""
@@ -198,7 +203,7 @@ class DeviceManager:
 
     def _write_checkpoint(self) -> None:
         self._remembered = {**self._remembered, **self.bookings}
-        self._written = self._remembered, dict(self.devices)
+        self._written = self._remembered, {r: units for r, units in self.devices.items() if self.manages(r)}
         self._writes += 1
         self.checkpoint_damage = ""
         if self.on_checkpoint:
@@ -215,6 +220,7 @@ class DeviceManager:
         resource = plugin.resource_name
         if expiry := self._expiries.pop(resource, None):
             expiry.cancel()
+        self._forgotten.discard(resource)
         async with aclosing(plugin.list_and_watch()) as stream:
             async for devices in stream:
                 self.devices[resource] = {device.id: device.healthy for device in devices}
@@ -226,16 +232,18 @@ class DeviceManager:
     def _lose(self, resource: str) -> None:
         """Without its plugin, a resource keeps its capacity, but none of it is allocatable."""
         self.devices[resource] = dict.fromkeys(self.devices.get(resource, ()), False)
-        if self.devices[resource] and resource not in self._expiries:
-            self._expiries[resource] = asyncio.get_running_loop().call_later(
-                GRACE_SECONDS, self._drop, resource
-            )
+        if resource not in self._expiries:
+            self._begin_grace(resource)
         self._on_change()
 
+    def _begin_grace(self, resource: str) -> None:
+        self._expiries[resource] = asyncio.get_running_loop().call_later(GRACE_SECONDS, self._drop, resource)
+
     def _drop(self, resource: str) -> None:
-        """Its capacity goes to 0. Its Pods keep their devices."""
+        """Its capacity goes to 0, and its name out of the checkpoint. Its Pods keep their devices."""
         del self._expiries[resource]
         self.devices[resource] = {}
+        self._forgotten.add(resource)
         self._write_checkpoint()
         self._on_change()
 

@@ -128,11 +128,11 @@ class RunningPod:
         raise AllocationRefused("the kubelet has restarted, and has no healthy devices yet")
 
     def _allocate(self, booking: Booking, container: Container, *, init: bool) -> list[Grant]:
-        claimed = self._holding.units() if self._holding else ()
+        """Like that of 1.34, it does so for a resource that a claim serves too."""
         return [
             self._devices.allocate(booking, resource, whole_units(quantity), init=init)
             for resource, quantity in (container.resources.limits or {}).items()
-            if self._devices.manages(resource) and whole_units(quantity) and resource not in claimed
+            if self._devices.manages(resource) and whole_units(quantity)
         ]
 
     def _visible(self, grant: Grant) -> list[str]:

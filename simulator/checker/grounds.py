@@ -124,6 +124,8 @@ def backend_troubles(cluster: Snapshot, slot: Slot, key: PoolKey) -> Iterator[st
         yield "BackendConflict"
     if spec["backend"] == "DRA" and cluster.storage.unserved:
         yield "DRAUnavailable"
+    if spec["backend"] == "DRA" and slot.kubelet.devices.manages(key.resource):
+        yield "StaleDevicePlugin"
     if spec["backend"] == "HAMi":
         if "migProfile" not in spec["resource"]:
             if not slot.kubelet.machine.hami_files.has_library:

@@ -7,6 +7,12 @@ import pytest
 
 from fakes.kubelet.runtime import RUN_SECONDS
 from gpuplane.api import names
+from simulator.run import run_plan
+from simulator.scenario import catalog
+from simulator.scenario.document import Document
+from simulator.scenario.fault_format import FaultKind
+from simulator.scenario.plan import make_plan
+from simulator.scenario.source import ScenarioError
 from tests.support.cluster import condition
 from tests.support.manifests import container
 
@@ -98,3 +104,45 @@ async def test_the_scheduler_that_a_pool_names_is_there_and_no_other(cluster, ba
     await cluster.serve(0, 1, backend=backend, scheduling={"schedulerName": "volcano"})
     assert (await cluster.run_pod("p")).status.phase == "Running"
     assert not (await cluster.run_pod("p", schedulerName="another")).spec.node_name
+
+
+def test_the_shipped_scenario_runs_its_pods_under_each_backend_and_recovers():
+    plan = make_plan(Document(catalog.locate("backends")))
+    assert {pool.spec.backend.value for pool in plan.pools} == set(BACKENDS) and not plan.notes
+    report = run_plan(plan)
+    assert (report.violations, report.ok, report.pods.pending) == ([], True, 0)
+    assert all(pool.peak_used for pool in report.pools.values())
+    assert all(fault.target != "nothing" for fault in report.faults)
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+def test_every_kind_of_fault_at_once_harms_no_backend_and_replays(seed):
+    document = Document(catalog.locate("chaos-backends"))
+    assert {entry.kind for entry in document.scenario.faults} == set(FaultKind)
+    report = run_plan(make_plan(document, seed))
+    assert (report.violations, report.ok) == ([], True)
+    assert seed > 1 or run_plan(make_plan(document, seed)).digest == report.digest
+
+
+def test_a_report_counts_a_dra_pods_containers_together(run, write):
+    limits = "resources: {limits: {cluster.gpu.deckhouse.io/p: 1}}"
+    spec = f"{{initContainers: [{{name: a, image: a, {limits}}}], containers: [{{name: b, image: b, {limits}}}]}}"
+    write(f"{{apiVersion: v1, kind: Pod, metadata: {{name: job}}, spec: {spec}}}", "pod.yaml")
+    report = run("""
+fleet: [{model: L4, gpusPerNode: 2}]
+pools: [{name: p, gpus: 2, backend: DRA}]
+workloads: [{template: pod.yaml, duration: 1h}]
+""")
+    assert report.pools["p"].peak_used == 2 and report.pools["p"].utilisation == pytest.approx(1, abs=0.01)
+
+
+def test_whole_nodes_keeps_a_pool_apart_and_a_note_says_where_it_is_missing(plan_of):
+    scenario = """
+fleet: [{{model: L4, nodes: 3, gpusPerNode: 2}}]
+pools: [{{name: a, gpus: 1}}, {{name: b, gpus: {}, backend: DRA, wholeNodes: {}}}, {{name: c, gpus: 1}}]
+"""
+    apart = plan_of(scenario.format(3, "true"))
+    assert [[int(node[-1]) for node, _ in pool.slots] for pool in apart.pools] == [[0], [1, 1, 2], [0]]
+    assert apart.notes == () and "a and b share a node" in plan_of(scenario.format(3, "false")).notes[0]
+    with pytest.raises(ScenarioError, match=r"pools\[1\].gpus: needs 5 GPUs on nodes of its own"):
+        plan_of(scenario.format(5, "true"))

@@ -58,6 +58,17 @@ OWN_MANIFESTS = """
 - {<<: *pod, metadata: {name: picky}, spec: {<<: *spec, nodeSelector: {rack: none}}}
 - {<<: *pod, metadata: {name: outside, namespace: closed}}
 """
+BACKENDS = """
+fleet: [{model: A100-80GB, nodes: 3, gpusPerNode: 2}]
+pools:
+  - {name: plugin, gpus: 1, wholeNodes: true, resource: {unit: Card, slicesPerUnit: 2}}
+  - {name: hami, gpus: 1, wholeNodes: true, backend: HAMi, resource: {unit: Card, slicesPerUnit: 2}}
+  - {name: dra, namespace: guests, gpus: 1, backend: DRA, resource: {unit: MIG, migProfile: 3g.40gb}}
+workloads:
+  # The second has room only once the first has ended, and the last has none.
+  - {pool: "*", units: 2, duration: 1}
+  - {pool: "*", pods: 3, start: 1}
+"""
 LINGERING = """
 fleet: [{model: L4, nodes: 2, gpusPerNode: 2}]
 pools: [{name: lingering, namespace: team-a, gpus: 4}]
@@ -215,6 +226,16 @@ def test_a_guest_has_the_simulators_outcome_and_leaves_the_cluster_as_it_was(lab
     }
     assert real["writes"]["mostPerDevice"] <= 4 and real["lagSeconds"] > simulated["lagSeconds"] == 0
     assert lab.inventory() == before
+
+
+def test_a_guest_serves_each_backend_as_the_simulator_does(lab, write, run):
+    output, errors, status = finished(*lab.visit(write(BACKENDS)))
+    assert status == 0, errors + output
+    real, simulated = json.loads(output), json.loads(run(BACKENDS).to_json())
+    assert real["pods"] == simulated["pods"]
+    assert [real["pods"][phase] for phase in ("succeeded", "running", "pending")] == [3, 6, 3]
+    assert [(pool["total"], pool["used"]) for pool in real["pools"].values()] == [(2, 2)] * 3
+    asyncio.run(eventually(lambda: not lab.get("resourceslices,resourceclaims,deviceclasses")))
 
 
 async def test_guest_nodes_are_marked_and_an_interrupt_removes_them(lab, write):
