@@ -24,6 +24,8 @@ from simulator.live.control_plane import START_SECONDS, ControlPlane, write_priv
 from simulator.live.programs import Program, ProgramFailed, free_port
 
 TOKEN_SECONDS = 366 * 86400
+# Only a node with this label gets a Pod of the agent's DaemonSet.
+AGENT_POD_LABEL = "sim.gpu.deckhouse.io/agent-in-a-pod"
 
 _SERVICE_ACCOUNT = Kind("v1", "ServiceAccount", "serviceaccounts", Object, namespaced=True)
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -91,7 +93,7 @@ class Installation:
         local = {
             "controller": {"replicas": 0},
             "webhook": {"replicas": 0, "servicePort": self.webhook_port},
-            "agent": {"nodeSelector": {"sim.gpu.deckhouse.io/agent-in-a-pod": "true"}},
+            "agent": {"nodeSelector": {AGENT_POD_LABEL: "true"}},
         }
         files = []
         for name, content in (("values.json", values), ("local-values.json", local)):

@@ -20,7 +20,7 @@ from gpuplane.api.pool import PoolRef
 from gpuplane.clock import Clock
 from gpuplane.kube.client import Client
 from gpuplane.tasks import TaskScope
-from simulator.live.installation import Installation, LocalPod
+from simulator.live.installation import AGENT_POD_LABEL, Installation, LocalPod
 from testbed.waiting import eventually
 from tests.e2e.observing import logged, metric, reaches, ready, running, stop, tracebacks
 from tests.e2e.proxy import Proxy
@@ -139,7 +139,8 @@ class Visit:
     async def add_node(self, *, agent=True, labels=None):
         """A fake kubelet, with the agent's process behind its sockets."""
         machine = Machine(self.name, MODELS["H100-80GB"], GPUS)
-        labels = {names.PRESENT_LABEL: "true", "kubernetes.io/os": "linux", **(labels or {})}
+        marks = dict.fromkeys((names.PRESENT_LABEL, AGENT_POD_LABEL), "true")
+        labels = {**marks, "kubernetes.io/os": "linux", **(labels or {})}
         kubelet = Kubelet(machine, client=self.client, scope=self.scope, labels=labels, rng=random.Random(1))
         await kubelet.register()
         self.scope.spawn(keep_alive(self.client, self.name))
