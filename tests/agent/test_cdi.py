@@ -326,7 +326,7 @@ async def test_by_environment_nothing_is_written_unless_pods_may_hold_cdi_names(
     shutil.rmtree(node.folder)
     node.start_agent(Injection.ENV)
     assert list(await node.prepare(a=[CARD])) == [""]
-    assert node.answer("a", CARD) == ({"NVIDIA_VISIBLE_DEVICES": "GPU-a"}, ())
+    assert node.answer("a", CARD) == ({"NVIDIA_VISIBLE_DEVICES": "GPU-a"}, (), ())
     node.publish(toolkit_spec(OLD))
     await node.prepare(a=[CARD])
     assert node.edits(held)

@@ -5,6 +5,7 @@ from itertools import permutations
 
 import pytest
 
+from fakes.kubelet.devices import GRACE_SECONDS
 from gpuplane.api.pool import Backend
 from tests.support.cluster import condition, message
 
@@ -96,8 +97,12 @@ async def test_a_pool_created_again_under_another_backend_waits_for_its_old_pods
     await calm(cluster)
     assert (assigned(cluster, 0, 1), await phases(cluster, pod)) == ([CONFLICT] * 2, ["Running"])
     await cluster.finish(pod)
+    if new == "DRA":
+        # Until then the kubelet takes the resource for a device plugin's.
+        await asyncio.sleep(GRACE_SECONDS)
     await calm(cluster)
     assert assigned(cluster, 0, 1) == [OFFERED] * 2
+    assert await phases(cluster, await cluster.run_pod("p")) == ["Running"]
 
 
 async def test_the_nodes_only_gpu_moves_within_its_backend_without_losing_the_node(cluster, old, new):

@@ -1,8 +1,15 @@
 """How every history must end, once nothing goes wrong any more."""
 
+import asyncio
+import re
+from collections import Counter
+
+from fakes.kubelet.devices import GRACE_SECONDS
 from gpuplane.api import names
 from gpuplane.api.core import NODE
 from gpuplane.api.device import GPU_DEVICE
+from simulator.checker.ids import parse_id
+from simulator.checker.slices import published
 from tests.agent.stateful.process import Trap
 from tests.agent.stateful.rig import POOLS, action
 from tests.support.cluster import condition
@@ -22,6 +29,10 @@ def converge(rig):
 @action
 async def settle(rig):
     await rig.world.settle()
+    if rig.node.kubelet.dra.had_plugin and rig.node.kubelet.devices.devices:
+        # Until then the kubelet keeps a name that was a device plugin's from DRA.
+        await asyncio.sleep(GRACE_SECONDS + PATIENCE_SECONDS)
+        await rig.world.settle()
 
 
 def _calm_down(rig):
@@ -29,12 +40,16 @@ def _calm_down(rig):
     rig.driver.outage = Trap(0), 0
     rig.connect(True)
     rig.load_driver()
+    rig.set_library(True)
     rig.release_driver(None)
     rig.pause_for_upgrade(False)
     rig.wait(PATIENCE_SECONDS)
     settle(rig)
-    # Pods that could not start are judged one by one, as they are deleted.
-    assert [text for text in rig.world.checker.violations() if "could not start" not in text] == []
+    # Pods that could not start are judged one by one, as they are deleted. DRA leaves one Pending.
+    violations = [
+        text for text in rig.world.checker.violations() if not re.search("(could |can)not start", text)
+    ]
+    assert violations == [], violations
     for slot, gpu in enumerate(rig.slots):
         if gpu.lost or (gpu.uncorrected_errors and not gpu.mig_enabled):
             assert rig.watch.offered(gpu) == []
@@ -62,15 +77,18 @@ def _repair(rig):
         if names.IGNORE_LABEL in metadata.labels:
             rig.ignore(slot, False)
     settle(rig)
-    assert rig.world.checker.violations() == []
+    assert not (violations := rig.world.checker.violations()), violations
 
 
 def _use_everything(rig):
     allocatable, totals = rig.cluster.stored(NODE, "n1").status.allocatable, {}
     storage = rig.world.server.storage
+    in_slices = Counter(parse_id(unit).pool for unit in published(storage, "n1"))
     for pool in (*storage.objects("gpupools"), *storage.objects("clustergpupools")):
         name, total = pool["metadata"]["name"], pool["status"]["capacity"]["total"]
-        assert int(allocatable.get(POOLS[name].claim.resource_name, 0)) == total, name
+        if condition(rig.cluster.stored(POOLS[name].kind, POOLS[name].key), "Supported")[0] == "False":
+            total = 0
+        assert int(allocatable.get(POOLS[name].claim.resource_name, 0)) + in_slices[name] == total, name
         if total:
             totals[name] = total
             rig.start_pod(name, total)
@@ -88,6 +106,9 @@ def _give_everything_back(rig):
     for gpu in rig.machine.gpus:
         mode = rig.original_modes[gpu]
         assert (gpu.mig_enabled, gpu.mig_pending, gpu.instances) == (mode, mode, []), gpu.address
+    if rig.machine.hami_files.containers:
+        rig.wait(PATIENCE_SECONDS)
+        assert rig.machine.hami_files.containers == {}
     before = rig.world.ledger.other_than("leases"), rig.driver.calls
     rig.wait(PATIENCE_SECONDS)
     assert (rig.world.ledger.other_than("leases"), rig.driver.calls) == before

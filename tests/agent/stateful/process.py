@@ -102,6 +102,8 @@ class AgentProcess:
                 hardware=NvmlHardware(self, node.machine, pump=self._pump),
                 fault_store=node.machine.fault_file,
                 kubelet=self,
+                dra=node.kubelet.dra,
+                hami_files=node.machine.hami_files,
             )
         )
 

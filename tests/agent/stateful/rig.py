@@ -54,7 +54,9 @@ def action(method):
 
 
 class Rig:
-    def __init__(self, cards=CARDS):
+    def __init__(self, cards=CARDS, backend="DevicePlugin"):
+        # That of each pool which is made without naming one.
+        self.backend = backend
         self.loop, self.driver, self.machine = LockstepLoop(), Driver(), Machine("n1", MODELS["L4"], 0)
         self.slots, self.original_modes = [], {}
         # GPUs with a critical fault, heard or not; and devices that were taken from under the agent.
@@ -78,8 +80,8 @@ class Rig:
     def verify(self):
         if self._life.done():
             self._life.result()
-        assert [record.getMessage() for record in self._errors.buffer] == []
-        assert self.watch.violations == {}
+        assert not self._errors.buffer, [record.getMessage() for record in self._errors.buffer]
+        assert self.watch.violations == {}, self.watch.violations
 
     @action
     async def wait(self, seconds):
@@ -96,13 +98,13 @@ class Rig:
             self.watch.assigned.add(self.slots[slot])
 
     @action
-    async def set_pool(self, name, layout):
+    async def set_pool(self, name, layout, backend=None):
         """Delete it and, given a layout, make it anew."""
         ref = POOLS[name]
         with suppress(ApiError):
             await self.client.delete(ref.kind, name, ref.namespace)
         if layout:
-            await self._create_pool(ref, layout)
+            await self._create_pool(ref, layout, backend)
 
     @action
     async def cordon(self, slot, on):
@@ -145,6 +147,10 @@ class Rig:
     async def load_driver(self):
         if self.machine.driver_error:
             self.machine.load_driver()
+
+    @action
+    async def set_library(self, present):
+        self.machine.hami_files.set_library(present)
 
     # The tenants.
 
@@ -210,7 +216,11 @@ class Rig:
                 self.slots[slot] = self._insert(slot, card, mig=False)
                 if old in self.watch.assigned:  # An assignment is the slot's.
                     self.watch.assigned.add(self.slots[slot])
-        self.node.kubelet.devices.restart()
+        # A kubelet would prepare their claims again, which the fake does only for a new Pod.
+        kubelet = self.node.kubelet
+        for uid in [uid for uid in kubelet.dra.holdings if uid in kubelet.devices.bookings]:
+            kubelet.kill(uid, "the node went down")
+        self._restart_kubelet()
 
     @action
     async def trap(self, after, **effect):
@@ -232,7 +242,7 @@ class Rig:
 
     @action
     async def restart_kubelet(self):
-        self.node.kubelet.devices.restart()
+        self._restart_kubelet()
 
     @action
     async def connect(self, on):
@@ -275,6 +285,12 @@ class Rig:
             self._comeback.cancel()
         self._comeback = self.loop.call_later(down, self._start)
 
+    def _restart_kubelet(self):
+        kubelet = self.node.kubelet
+        kubelet.dra.stop()
+        kubelet.devices.restart()
+        kubelet.dra.start()
+
     def _insert(self, slot, model, mig):
         uuid = f"GPU-{derived_uuid(next(self._numbers))}"
         gpu = FakeGpu(MODELS[model], slot_address(slot), uuid, mig_enabled=mig, mig_pending=mig, minor=slot)
@@ -282,12 +298,11 @@ class Rig:
         self.original_modes[gpu] = mig
         return gpu
 
-    async def _create_pool(self, ref, layout):
+    async def _create_pool(self, ref, layout, backend=None):
+        spec = {**LAYOUTS[layout], "backend": backend or self.backend}
         # The webhook may still take the name for taken.
         with suppress(ApiError):
-            pool = await self.client.create(
-                ref.kind, manifests.pool(ref.name, ref.namespace, **LAYOUTS[layout])
-            )
+            pool = await self.client.create(ref.kind, manifests.pool(ref.name, ref.namespace, **spec))
             tag = hashlib.sha256(pool.metadata.uid.encode()).hexdigest()[:8]
             self.watch.profiles[tag] = LAYOUTS[layout].get("profile")
 

@@ -29,6 +29,7 @@ shapes = among("app", "init", "sidecar", "init+app", "init+sidecar+app")
 # A change reaches the hardware after about 0.5 s, and a change of mode then takes 1.5 s.
 pauses = among(0, 0, 0.01, 0.15, 0.45, 0.6, 1.2, 2.2, 5, 12, 20)
 downs = among(0.01, 1, 8, 40)
+backends = among("DevicePlugin", "DRA", "HAMi")
 mostly = among(True, True, False)
 codes = among(*sorted(code for name, code in vars(pynvml).items() if name.startswith("NVML_ERROR_")))
 calls = st.tuples(st.integers(0, 150), st.just(())) | st.tuples(st.integers(0, 6), st.just(CHANGES))
@@ -37,9 +38,9 @@ moves = st.tuples(slots, among(*POOLS, None), pauses)
 
 
 class History(RuleBasedStateMachine):
-    def __init__(self):
+    def __init__(self, backend="DevicePlugin"):
         super().__init__()
-        self.rig = Rig()
+        self.rig = Rig(backend=backend)
 
     def teardown(self):
         with self.rig:
@@ -180,6 +181,29 @@ class History(RuleBasedStateMachine):
         self.assign(*move)
 
 
+class MixedHistory(History):
+    """Pools begin under one backend, and are made anew under any."""
+
+    @rule(name=pools, backend=backends, slot=slots, shape=shapes, then=pauses)
+    def bring_another_backend(self, name, backend, slot, shape, then):
+        self.rig.set_pool(name, name, backend)
+        self.move_with_pods_waiting(slot, [(name, shape, then)])
+
+    @rule(backend=backends, shape=shapes, then=pauses)
+    def switch_every_pool(self, backend, shape, then):
+        self.rig.backend = backend
+        for name in POOLS:
+            self.rig.set_pool(name, name)
+        self.rig.wait(then)
+        for name in POOLS:
+            self.rig.start_pod(name, 1, shape, 20)
+
+    @rule(present=mostly, then=pauses)
+    def set_library(self, present, then):
+        self.rig.set_library(present)
+        self.rig.wait(then)
+
+
 # After its tenth example Hypothesis mostly varies earlier ones, so several short runs see more than one long.
 SETTINGS = hypothesis.settings(
     max_examples=10,
@@ -191,6 +215,15 @@ SETTINGS = hypothesis.settings(
 )
 
 
-@pytest.mark.parametrize("seed", range(int(FIRST_SEED), int(LAST_SEED or FIRST_SEED) + 1))
+SEEDS = range(int(FIRST_SEED), int(LAST_SEED or FIRST_SEED) + 1)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
 def test_no_history_has_a_gpu_held_twice_and_each_converges(seed):
     run_state_machine_as_test(hypothesis.seed(seed)(lambda: History()), settings=SETTINGS)
+
+
+@pytest.mark.parametrize("seed", SEEDS[::2])
+def test_no_history_has_two_backends_on_the_node_and_each_converges(seed):
+    backend = ("DRA", "HAMi")[seed // 2 % 2]
+    run_state_machine_as_test(hypothesis.seed(seed)(lambda: MixedHistory(backend)), settings=SETTINGS)

@@ -41,13 +41,21 @@ class Watch:
 
     def booked(self, gpu):
         """From a Pod's admission to its end, whether or not a container is running."""
-        grants = (grant for booking in self._kubelet.devices.bookings.values() for grant in booking.grants)
-        return [unit for grant in grants for unit in map(parse_id, grant.ids) if unit.gpu == gpu.uuid]
+        bookings = self._kubelet.devices.bookings
+        ids = [unit for booking in bookings.values() for grant in booking.grants for unit in grant.ids]
+        claims = (held for uid, held in self._kubelet.dra.holdings.items() if uid in bookings)
+        ids += [f"{device.pool}/{device.device}" for held in claims for device in held.prepared]
+        return [unit for unit in map(parse_id, ids) if unit.gpu == gpu.uuid]
 
     def check(self):
         """Called whenever the kubelet gets a list of devices, or starts a container."""
         for text in self._exclusion.violations(self._kubelet):
             self.object(text)
+        files = self._kubelet.machine.hami_files.containers.values()
+        paths = {path for container in files for path in container}
+        for booking in self._kubelet.devices.bookings.values():
+            if any(mount.host_path not in paths for grant in booking.grants for mount in grant.mounts):
+                self.object(f"files of {booking.pod} were removed before it ended")
         for gpu in self._kubelet.machine.gpus:
             if len({unit.tag for unit in (*self.offered(gpu), *self.booked(gpu))}) > 1:
                 self.object(f"GPU {gpu.address} is booked or offered under two pools")
