@@ -101,8 +101,6 @@ class Node:
             await self.engine.close()
             self._life.cancel()
         if reboot:
-            for one in await self.slices():
-                await self.admin.delete(SLICE, one["metadata"]["name"])
             self.monitor.survey = self.monitor.survey._replace(boot_id="boot-2")
         born = asyncio.Event()
 
@@ -395,6 +393,7 @@ async def test_a_reboot_frees_a_gpu_that_was_moving_and_its_claim_never_gets_it_
     await node.offer(serving())
     claim = await node.run()
     await node.restart(reboot=True)
+    await asyncio.sleep(INHERITED_SECONDS + GRACE_SECONDS)
     assert await node.holders() == []
     await node.offer(serving(pool="q"))
     with pytest.raises(ClaimRefused, match="delete the Pod"):
@@ -482,6 +481,15 @@ async def test_what_an_earlier_agent_offered_holds_a_moved_gpu_until_it_is_gone_
     await asyncio.sleep(INHERITED_SECONDS + GRACE_SECONDS + 1)
     assert (await node.slices(), await node.holders()) == ([], ["a/pod-1"])
     assert await node.prepare(claim) == [DRIVER, f"gpu.deckhouse.io/gpu={A}_m4_1g.10gb"]
+
+
+async def test_a_slice_from_before_a_reboot_starts_no_pod_and_holds_its_gpu_only_while_it_is_there(node):
+    await node.offer(serving(starts=[4]))
+    await node.restart(reboot=True)
+    assert await node.holders() == [MAY_BE_STARTING]
+    with pytest.raises(ClaimRefused, match="does not have gpu-aa-m4 ready"):
+        await node.run("gpu-aa-m4")
+    assert await node.holders() == []
 
 
 async def test_no_gpu_counts_as_free_before_the_earlier_agents_slices_are_listed(node):

@@ -19,6 +19,7 @@ from agent.run import run_agent
 from fakes.nvml.library import FakeNvml
 from gpuplane.api import dra, names
 from gpuplane.api.core import NAMESPACE as NAMESPACE_KIND
+from gpuplane.api.core import POD
 from gpuplane.api.device import GPU_DEVICE
 from gpuplane.api.pool import CLUSTER_GPU_POOL
 from gpuplane.clock import Clock
@@ -220,8 +221,9 @@ async def test_pods_with_only_limits_get_their_gpus_through_restarts_a_move_and_
     await side.publishes(halves=2, shares=128)
     assert all(before[name] == one for name, one in (await side.slices()).items())
     assert await side.containers(card) == containers
-    await side.delete(card)
+    await side.client.delete(POD, card, NAMESPACE, now=True)
     await side.publishes(halves=2, shares=192)
+    assert f"{NAMESPACE}/{card}" not in side.recorded()
 
     for slot in (2, 3):
         side.machine.raise_xid(side.machine.gpus[slot], 119)

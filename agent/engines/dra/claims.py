@@ -95,7 +95,7 @@ class Claims:
 
     def held(self) -> list[tuple[Entry, Grant]]:
         """After a reboot, a claim has nothing of a GPU that has not come back to its pool."""
-        boot_id, back = self._boot_id(), self._stock.was_served
+        boot_id, back = self._boot_id(), self._stock.exists
         return [(e, grant) for e, grant in self._record.grants() if e.boot_id == boot_id or back(grant.key)]
 
     async def adopt(self, only: Collection[UnitKey] | None = None) -> None:
@@ -104,7 +104,7 @@ class Claims:
         recorded = {pod for uid, entry in entries.items() if uid not in self._succeeded for pod in entry.pods}
         pods = {pod: None for pod in sorted(await self._link.pods()) if pod not in recorded}
         for entry in await self._allocations.for_pods(pods):
-            wanted = only is None or any(grant.key in only for grant in entry.grants)
+            wanted = only is None or any(g.key in only and self._stock.exists(g.key) for g in entry.grants)
             if wanted and entry.claim.uid not in self._ended:
                 entries.setdefault(entry.claim.uid, entry)
         await self._record.try_to_save()
@@ -171,8 +171,7 @@ class Claims:
     def _grant(self, claim: ClaimRef, grant: Grant, known: Entry | None) -> Grant:
         key, stock = grant.key, self._stock
         unit = stock.find(key)
-        rebooted = known and known.boot_id != self._boot_id()
-        if unit is None or unit.serving.shaken or (rebooted and unit.inherited):
+        if unit is None or unit.serving.shaken:
             raise _NotYet(
                 f"the node does not have {key.device} ready in that pool; if that lasts, {_MOVE_ON}"
             )

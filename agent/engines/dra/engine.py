@@ -59,13 +59,10 @@ class DraEngine:
         self._on_release = on_release
         self._record = Record(link)
         self._stock = Stock(partial(_still_works, monitor))
-
-        def boot_id() -> str:
-            return monitor.survey.boot_id
-
-        allocations = Allocations(client, node, boot_id)
+        self._monitor = monitor
+        allocations = Allocations(client, node, self._boot_id)
         self._claims = Claims(
-            link, self._record, self._stock, allocations, boot_id=boot_id, on_conflict=self._sweep
+            link, self._record, self._stock, allocations, boot_id=self._boot_id, on_conflict=self._sweep
         )
         self._namesakes = Namesakes(checkpoint, scope=scope, on_change=self._publish)
         self._found: Found | None = None
@@ -167,6 +164,9 @@ class DraEngine:
         if changed:
             self._on_offered()
 
+    def _boot_id(self) -> str:
+        return self._monitor.survey.boot_id
+
     async def _load(self) -> None:
         if self._found is None:
             self._found = await self._record.load()
@@ -187,7 +187,12 @@ class DraEngine:
         """For good: a kubelet lets no Pod end without the plugin, even one whose claim was refused."""
         if self._publisher is None:
             self._publisher = Publisher(
-                self._client, self._node, scope=self._scope, on_found=self._inherit, on_round=self._on_round
+                self._client,
+                self._node,
+                scope=self._scope,
+                boot_id=self._boot_id,
+                on_found=self._inherit,
+                on_round=self._on_round,
             )
             self._publish()
             if lost:
@@ -229,7 +234,7 @@ class DraEngine:
 
     def _inherit(self, slices: Iterable[Slice]) -> None:
         """Not once it has been said that nothing holds any GPU: another pool may have one by now."""
-        if self._publisher and not self._known_unused and (units := units_in(slices)):
+        if self._publisher and not self._known_unused and (units := units_in(slices, self._boot_id())):
             self._scope.spawn(self._see_out(self._stock.inherit(units), self._publisher))
 
     async def _recover(self) -> None:

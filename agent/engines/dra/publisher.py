@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import aclosing, suppress
 
 from agent.debounce import Debouncer
-from agent.engines.dra.slices import SLICE, Chunks, Slice, SlicePool, SliceSpec, slice_name
+from agent.engines.dra.slices import BOOT_ID, SLICE, Chunks, Slice, SlicePool, SliceSpec, slice_name
 from agent.engines.dra.units import UnitKey
 from gpuplane.api.core import NODE
 from gpuplane.api.dra import DRIVER
@@ -38,6 +38,7 @@ class Publisher:
         node: str,
         *,
         scope: TaskScope,
+        boot_id: Callable[[], str],
         on_found: Callable[[Iterable[Slice]], None],
         on_round: Callable[[], None],
     ) -> None:
@@ -52,6 +53,7 @@ class Publisher:
         self._node = node
         self._mine = Scope(fields=f"spec.nodeName={node},spec.driver={DRIVER}")
         self._scope = scope
+        self._boot_id = boot_id
         self._on_found = on_found
         self._on_round = on_round
         self._wanted: Mapping[str, Chunks] = {}
@@ -174,11 +176,14 @@ class Publisher:
             return
         plan, kept = self._plan(pool, stored), [slice_name(pool, index) for index in range(len(chunks))]
         owned = {"ownerReferences": [await self._owner()]} if plan.keys() - stored.keys() else {}
+        stamp = {"annotations": {BOOT_ID: self._boot_id()}}
         for name, spec in plan.items():
             if name in stored:
-                written = await self._patch(stored[name], spec)
+                written = await self._patch(stored[name], spec, stamp)
             else:
-                written = await self._client.create(SLICE, SLICE.manifest(name, metadata=owned, spec=spec))
+                written = await self._client.create(
+                    SLICE, SLICE.manifest(name, metadata={**owned, **stamp}, spec=spec)
+                )
             informer.remember(written)
             if written.spec != spec:
                 raise Invalid(
@@ -197,8 +202,8 @@ class Publisher:
             return _NODE.reference(node.metadata)
         raise Conflict(409, "Conflict", f"there is no Node {self._node}")
 
-    async def _patch(self, old: Slice, spec: SliceSpec) -> Slice:
-        patch = {"spec": {"pool": spec.pool, "devices": spec.devices}}
+    async def _patch(self, old: Slice, spec: SliceSpec, metadata: Mapping[str, object]) -> Slice:
+        patch = {"metadata": metadata, "spec": {"pool": spec.pool, "devices": spec.devices}}
         try:
             return await self._client.patch_unchanged(SLICE, old.metadata, patch)
         except NotFound:

@@ -7,10 +7,12 @@ import msgspec
 from agent.engines.dra.units import Unit, UnitKey, place_of
 from agent.engines.interface import Serving
 from agent.hardware.interface import Partition
-from gpuplane.api.dra import MOST_DEVICES_PER_SLICE, POOL_UID_ATTRIBUTE, RESOURCE_SLICE
+from gpuplane.api.dra import DRIVER, MOST_DEVICES_PER_SLICE, POOL_UID_ATTRIBUTE, RESOURCE_SLICE
 from gpuplane.api.meta import Object
 from gpuplane.api.model import Model
 
+# An annotation: the boot in which a slice was last written.
+BOOT_ID = f"{DRIVER}/boot-id"
 _LONGEST_ATTRIBUTE_BYTES = 64
 
 
@@ -64,19 +66,26 @@ def chunks_of(units: Mapping[UnitKey, Unit]) -> dict[str, Chunks]:
     }
 
 
-def units_in(slices: Iterable[Slice]) -> dict[UnitKey, Unit]:
-    """The way back, as far as it takes to answer a claim."""
+def units_in(slices: Iterable[Slice], boot_id: str) -> dict[UnitKey, Unit]:
+    """The way back, as far as it takes to answer a claim. A reboot has taken instances and specs away."""
     units = {}
     for one in slices:
+        rebooted = one.metadata.annotations.get(BOOT_ID) != boot_id
         for device in one.spec.devices or ():
             if place := place_of(one.spec.pool.name, device.name):
                 texts = {name: value.text for name, value in device.attributes.items() if value.text}
                 partition = Partition(place.gpu_uuid, place.start, profile=texts.get("profile", ""))
-                serving = Serving(place.gpu_uuid, texts.get(POOL_UID_ATTRIBUTE, ""), "", (partition,), 1)
-                serving = serving._replace(
-                    pool_name=place.pool_name, pool_namespace=texts.get("poolNamespace", "")
+                serving = Serving(
+                    place.gpu_uuid,
+                    texts.get(POOL_UID_ATTRIBUTE, ""),
+                    resource_name="",
+                    partitions=(partition,),
+                    slices=1,
+                    pool_name=place.pool_name,
+                    pool_namespace=texts.get("poolNamespace", ""),
+                    shaken=rebooted,
                 )
-                units[UnitKey(one.spec.pool.name, device.name)] = Unit(serving, partition, inherited=True)
+                units[UnitKey(one.spec.pool.name, device.name)] = Unit(serving, partition)
     return units
 
 

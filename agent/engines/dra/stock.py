@@ -45,10 +45,9 @@ class Stock:
     def find(self, key: UnitKey) -> Unit | None:
         return self.served.get(key) or self._departed.get(key)
 
-    def was_served(self, key: UnitKey) -> bool:
-        """By this agent, and so since the node was booted."""
-        unit = self.find(key)
-        return unit is not None and not unit.inherited
+    def exists(self, key: UnitKey) -> bool:
+        """Whether it is there, or may come back. Nothing is made anew on a GPU that has left its pool."""
+        return key in self.served or (key in self._departed and not self._departed[key].serving.shaken)
 
     def fit(self, key: UnitKey) -> bool:
         """Whether a Pod could start on it, were it not for a cordon or a move."""

@@ -32,8 +32,6 @@ class UnitKey(NamedTuple):
 class Unit(NamedTuple):
     serving: Serving
     partition: Partition
-    # Known only from an earlier agent's slice.
-    inherited: bool = False
 
     @property
     def offered(self) -> bool:
