@@ -36,6 +36,7 @@ class Holding:
     # Its ids, once the kubelet has read the claim.
     allocated: Sequence[str] = ()
     prepared: Sequence[PreparedDevice] = ()
+    prepared_at: float = 0
     # Deleted by force, or ended by someone else.
     abandoned: bool = False
     released: asyncio.Event = field(default_factory=asyncio.Event)
@@ -143,6 +144,7 @@ class ClaimManager:
         while True:
             try:
                 holding.prepared = await self._prepare_once(holding)
+                holding.prepared_at = asyncio.get_running_loop().time()
                 return
             except (ClaimRefused, ApiError) as error:
                 cause = str(error)

@@ -61,16 +61,20 @@ class ConductCheck:
     ) -> Iterator[str]:
         harm, now = self.harm, asyncio.get_running_loop().time()
         here = next(((i.profile.name, i.start) for i in gpu.instances if i.start == start), None)
+        holding = next(
+            (h for h in kubelet.dra.holdings.values() if h.pod.metadata.key == process.owner), None
+        )
+        # The agent has no say after that, however long an init container runs on another GPU.
+        given = holding.prepared_at if holding else now
         for since, place in harm.damage.get(gpu.uuid, ()):
             # Cut in any other way, any part of the GPU may have the bad memory.
             spared = place and here and place[0] == here[0] and place != here
-            if not spared and now - since > FAULT_SECONDS:
-                yield f"which had been faulted for {now - since:.1f} s"
+            if not spared and given - since > FAULT_SECONDS:
+                yield f"which had been faulted for {given - since:.1f} s"
         if gpu.uuid in harm.withdrawn and not harm.hindrances:
             # A claim that a kubelet had in time is honoured, however long it then takes to prepare.
-            holdings = kubelet.dra.holdings.values()
-            given = next((h.admitted_at for h in holdings if h.pod.metadata.key == process.owner), now)
-            late = given - max(harm.withdrawn[gpu.uuid], harm.unhindered_since)
+            arrived = holding.admitted_at if holding else now
+            late = arrived - max(harm.withdrawn[gpu.uuid], harm.unhindered_since)
             if late > harm.withdrawal_seconds and not self._belongs(kubelet.machine.name, gpu, process):
                 yield f"which had been withdrawn from {process.resource} for {late:.1f} s"
 

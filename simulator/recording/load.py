@@ -6,6 +6,7 @@ from operator import attrgetter
 
 from fakes import scheduler
 from fakes.apiserver.traffic import Traffic
+from fakes.dra import claim_controller
 from gpuplane.admission.manifests import AGENT_USER
 from simulator.history import Curve
 from simulator.ledger import CONTROLLER_USER
@@ -23,6 +24,7 @@ _BY_USER = {
     AGENT_USER: "agents",
     "webhook": "webhook",
     scheduler.USER: "scheduler",
+    claim_controller.USER: "scheduler",
     "admin": "people",
 }
 

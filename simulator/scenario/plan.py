@@ -163,7 +163,7 @@ def _pools(
             if len(slots) < entry.gpus:
                 raise document.error(
                     f"{place}.gpus",
-                    f"needs {entry.gpus:,} GPUs on nodes of its own, but the fleet has {len(slots):,} such left",
+                    f"needs {entry.gpus:,} GPUs on nodes of its own, but only {len(slots):,} such are left",
                 )
             if own := unlisted.pop(ref.name, None):
                 _check_only_gpus(document, place, entry, own)
@@ -189,7 +189,7 @@ def _take(queues: list[deque[tuple[str, int]]], count: int) -> list[tuple[str, i
 
 
 def _take_nodes(queues: list[deque[tuple[str, int]]], count: int) -> list[tuple[str, int]]:
-    """A node that an earlier pool has begun stays for later ones. What is left of its own last goes to none."""
+    """A node that an earlier pool has begun stays for later ones. The rest of its own last goes to none."""
     begun = [_rest_of_node(queue) for queue in queues]
     slots = _take(queues, count)
     for queue, rest in zip(queues, begun, strict=True):

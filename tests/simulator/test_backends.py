@@ -125,8 +125,8 @@ def test_every_kind_of_fault_at_once_harms_no_backend_and_replays(seed):
 
 
 def test_a_report_counts_a_dra_pods_containers_together(run, write):
-    limits = "resources: {limits: {cluster.gpu.deckhouse.io/p: 1}}"
-    spec = f"{{initContainers: [{{name: a, image: a, {limits}}}], containers: [{{name: b, image: b, {limits}}}]}}"
+    rest = "image: job, resources: {limits: {cluster.gpu.deckhouse.io/p: 1}}"
+    spec = f"{{initContainers: [{{name: a, {rest}}}], containers: [{{name: b, {rest}}}]}}"
     write(f"{{apiVersion: v1, kind: Pod, metadata: {{name: job}}, spec: {spec}}}", "pod.yaml")
     report = run("""
 fleet: [{model: L4, gpusPerNode: 2}]

@@ -123,3 +123,15 @@ async def test_hami_files_that_are_removed_under_a_running_container(cluster, mo
     await cluster.run_pod("p")
     await cluster.settle()
     assert "its files for HAMi-core are gone" in seen(cluster)
+
+
+def test_a_claim_that_is_prepared_on_a_faulted_gpu(run, monkeypatch):
+    monkeypatch.setattr(units.Unit, "offered", True)
+    monkeypatch.setattr(units.Unit, "sound", True)
+    report = run("""
+fleet: [{model: L4, gpusPerNode: 1}]
+pools: [{name: p, gpus: 1, backend: DRA}]
+workloads: [{pool: p, start: 20}]
+faults: [{kind: xid, at: 10}]
+""")
+    assert "which had been faulted for 10." in "\n".join(report.violations)
