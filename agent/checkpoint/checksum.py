@@ -1,0 +1,32 @@
+"""A file's checksum: the sum of its pieces' hashes, each seeded with the piece's number.
+
+Threads can therefore check the pieces in any order, and the manifest holds one number for a file of any size.
+It finds accidents. Against other users stand the directory's owner and mode.
+"""
+
+import os
+from collections.abc import Iterable
+
+from xxhash import xxh3_64_intdigest
+
+# Part of format version 1. A piece stays in a core's cache between its read and its hash.
+PIECE_BYTES = 256 * 1024
+
+
+def piece_hash(piece: bytes | memoryview, number: int) -> int:
+    return xxh3_64_intdigest(piece, seed=number)
+
+
+def checksum(hashes: Iterable[int]) -> str:
+    """Takes the hashes of all pieces in any order, or sums of them."""
+    return f"{sum(hashes) % 2**64:016x}"
+
+
+def file_checksum(descriptor: int) -> str:
+    def hashes() -> Iterable[int]:
+        piece, number = memoryview(bytearray(PIECE_BYTES)), 0
+        while length := os.preadv(descriptor, [piece], number * PIECE_BYTES):
+            yield piece_hash(piece[:length], number)
+            number += 1
+
+    return checksum(hashes())

@@ -1,0 +1,21 @@
+"""Why a save or a restore is turned down. The text of each reaches the user."""
+
+
+class CheckpointError(Exception):
+    """A failed check or operation: exit status 1."""
+
+
+class BadInput(CheckpointError):
+    """A mistake on the command line: exit status 2."""
+
+
+class Damaged(CheckpointError):
+    """The checkpoint is not as it was saved."""
+
+
+class Incompatible(CheckpointError):
+    """The checkpoint may be sound, but it does not fit this machine or this release."""
+
+
+class Untrusted(CheckpointError):
+    """Another user could have written it, and a restore runs it as root."""
