@@ -1,0 +1,1 @@
+"""Device engines: one for each make of GPU, behind one interface."""

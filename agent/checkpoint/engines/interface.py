@@ -1,0 +1,98 @@
+"""What save and restore ask of a make of GPU.
+
+Device memory takes one of three ways. An engine that lists buffers lends their descriptors, and we copy
+them. Or its driver moves it into host memory, which CRIU dumps. Or a plugin of CRIU's writes it.
+
+Every method raises `CheckpointError`, with the reason in a user's words.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from agent.checkpoint.errors import BadInput
+from agent.checkpoint.manifest import Buffer, Gpu
+
+GROUP = "gpuplane.checkpoint_engines"
+
+
+class Allocation(NamedTuple):
+    """Device memory that we are to copy. `handle` is unique within its process."""
+
+    pid: int
+    gpu: str
+    handle: int
+    size: int
+
+
+class Usage(NamedTuple):
+    """What a quiesced job has on the GPUs."""
+
+    gpus: Sequence[Gpu]
+    allocations: Sequence[Allocation] = ()
+
+
+class Restoration(Protocol):
+    """The device side of one restore."""
+
+    def open_buffer(self, buffer: Buffer) -> int:
+        """A descriptor of new device memory, all zeros, for the caller to fill and close.
+
+        Called once for each buffer, from any thread, but never from two at once.
+        """
+
+    def bind(self, pids: Mapping[int, int]) -> None:
+        """At the barrier: both memories are whole, and nothing has run yet.
+
+        `pids` maps each saved user of the GPUs to its id now. They differ if the job has a PID namespace.
+        """
+
+    def resume(self, pids: Sequence[int]) -> None:
+        """After CRIU has let the threads go. If this fails, the caller kills the job."""
+
+
+class Engine(Protocol):
+    def users(self, pids: Sequence[int]) -> list[int]:
+        """Those that use this engine's GPUs. None on a machine without them. Changes nothing."""
+
+    def plugin(self) -> Path | None:
+        """The one plugin that CRIU is to load, if any."""
+
+    def quiesce(self, pids: Sequence[int], timeout: float) -> Usage:
+        """Ends the users' work on the GPUs, and leaves them so that CRIU can dump them."""
+
+    def open_allocation(self, allocation: Allocation) -> int:
+        """A descriptor of what `quiesce` listed, for the caller to read and close."""
+
+    def resume(self, pids: Sequence[int]) -> None:
+        """Undoes as much of `quiesce` as was done, and passes over processes that have ended.
+
+        It is called in another process, on another instance, so that it runs even if we are killed.
+        """
+
+    def gpus(self) -> list[Gpu]:
+        """This machine's."""
+
+    def restoring(
+        self, saved: Sequence[Gpu], placement: Mapping[str, str], buffers: Sequence[Buffer]
+    ) -> AbstractContextManager[Restoration]:
+        """`placement` maps each saved GPU's id to one of `gpus`, of that model and no smaller.
+
+        Raises `Incompatible` on entry for any rule of its own. Device memory that is not bound is freed on
+        exit, or if this process dies; memory that is bound is freed when its process ends.
+        """
+
+
+def engine_names() -> list[str]:
+    return sorted(entry_points(group=GROUP).names)
+
+
+def open_engine(name: str) -> Engine:
+    """Engines are entry points, so a restore imports only its own. Opening one touches no driver yet."""
+    known = entry_points(group=GROUP)
+    if name not in known.names:
+        raise BadInput(f"{name!r} is no device engine; there are {', '.join(sorted(known.names))}")
+    make: Callable[[], Engine] = known[name].load()
+    return make()
