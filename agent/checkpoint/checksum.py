@@ -1,11 +1,13 @@
-"""A file's checksum: the sum of its pieces' hashes, each seeded with the piece's number.
+"""A file's checksum: the sum of its pieces' hashes, each mixed with the piece's number.
 
 Threads can therefore check the pieces in any order, and the manifest holds one number for a file of any size.
 It finds accidents. Against other users stand the directory's owner and mode.
 """
 
 import os
+import struct
 from collections.abc import Iterable
+from functools import lru_cache
 
 from xxhash import xxh3_64_intdigest
 
@@ -14,7 +16,16 @@ PIECE_BYTES = 256 * 1024
 
 
 def piece_hash(piece: bytes | memoryview, number: int) -> int:
-    return xxh3_64_intdigest(piece, seed=number)
+    """Zeros count for nothing, so a hole need not be read, and a copy that fills it still matches."""
+    digest = xxh3_64_intdigest(piece)
+    if digest == _digest_of_zeros(len(piece)):
+        return 0
+    return xxh3_64_intdigest(struct.pack("<QQ", digest, number))
+
+
+@lru_cache(maxsize=16)
+def _digest_of_zeros(length: int) -> int:
+    return xxh3_64_intdigest(bytes(length))
 
 
 def checksum(hashes: Iterable[int]) -> str:

@@ -98,9 +98,18 @@ def _check_files(path: Path, manifest: Manifest) -> None:
 class Draft:
     """A checkpoint that is being written, into the folders `HOST` and `DEVICE` of `path`."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, created: bool) -> None:
         self.path = path
-        self.published = False
+        self._created = created
+
+    def discard(self) -> None:
+        """Removes it, unless it is published. It asks the disk, so a forked process may call it too."""
+        # The failure that led here is the one to report.
+        with suppress(OSError):
+            if not (self.path / MANIFEST).exists():
+                _clear(self.path)
+                if self._created:
+                    self.path.rmdir()
 
     def describe(self, folder: str) -> list[File]:
         """Reads what another program wrote, for the manifest."""
@@ -122,8 +131,11 @@ class Draft:
         (self.path / UNFINISHED).write_bytes(data)
         _sync(self.path / UNFINISHED, self.path / HOST, self.path / DEVICE, self.path, self.path.parent)
         (self.path / UNFINISHED).rename(self.path / MANIFEST)
-        _sync(self.path)
-        self.published = True
+        try:
+            _sync(self.path)
+        except OSError:
+            (self.path / MANIFEST).rename(self.path / UNFINISHED)
+            raise
 
 
 @contextmanager
@@ -142,7 +154,7 @@ def draft(path: Path) -> Iterator[Draft]:
         raise CheckpointError(f"{path}: {error.strerror}") from None
     with _opened(path) as descriptor:
         _claim(path, descriptor)
-        result = Draft(path)
+        result = Draft(path, created=created)
         try:
             _clear(path)
             path.chmod(0o700)
@@ -151,12 +163,7 @@ def draft(path: Path) -> Iterator[Draft]:
                 (path / folder).mkdir(0o700)
             yield result
         finally:
-            if not result.published:
-                # The failure that led here is the one to report.
-                with suppress(OSError):
-                    _clear(path)
-                    if created:
-                        path.rmdir()
+            result.discard()
 
 
 def _claim(path: Path, descriptor: int) -> None:
@@ -173,8 +180,6 @@ def _claim(path: Path, descriptor: int) -> None:
 
 def _clear(path: Path) -> None:
     """In an order that leaves, if it is cut short, something that the next save recognises."""
-    with suppress(FileNotFoundError):
-        (path / MANIFEST).rename(path / UNFINISHED)
     for folder in HOST, DEVICE:
         with suppress(FileNotFoundError):
             shutil.rmtree(path / folder)

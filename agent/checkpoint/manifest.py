@@ -65,20 +65,28 @@ class Machine(_Record, frozen=True):
         return cls(system.nodename, system.machine, system.release, os.sysconf("SC_PAGE_SIZE"))
 
 
-class Job(_Record, frozen=True):
-    # The root of the tree comes first.
-    pids: Annotated[tuple[Pid, ...], Meta(min_length=1)]
+class Process(_Record, frozen=True):
+    pid: Pid
+    # In its own PID namespace.
+    inner_pid: Pid
+    threads: tuple[Pid, ...]
+    uses_gpu: bool
     command: str
-    # It shares its session or its terminal with the shell that started it.
-    shell_job: bool = False
 
 
 class Manifest(_Record, frozen=True, kw_only=True):
     created: Annotated[datetime, Meta(tz=True)]
     machine: Machine
     criu: str
-    job: Job
-    engine: str
+    # The root of the tree comes first.
+    processes: Annotated[tuple[Process, ...], Meta(min_length=1)]
+    # It shares its session or its terminal with the shell that started it.
+    shell_job: bool = False
+    # CRIU's names, such as `pipe:[12]`, for the output and the input that led outside the job.
+    streams: tuple[str, ...] = ()
+    inputs: tuple[str, ...] = ()
+    # None for a job that uses no GPU.
+    engine: str | None
     # JSON that only the engine reads.
     engine_state: msgspec.Raw = msgspec.Raw(b"null")
     gpus: tuple[Gpu, ...] = ()
@@ -150,7 +158,7 @@ def _check_references(manifest: Manifest) -> None:
             if count > 1:
                 raise Damaged(f"the manifest lists the {kind} {name} twice")
     sizes = {file.name: file.size for file in manifest.files_in(DEVICE)}
-    gpus, pids = {gpu.id for gpu in manifest.gpus}, set(manifest.job.pids)
+    gpus, pids = {gpu.id for gpu in manifest.gpus}, {process.pid for process in manifest.processes}
     for buffer in manifest.buffers:
         if sizes.pop(buffer.file, None) != buffer.size or buffer.gpu not in gpus or buffer.pid not in pids:
             raise Damaged(f"the manifest lacks the file, the GPU or the process of the buffer {buffer.file}")
