@@ -82,9 +82,10 @@ class Manifest(_Record, frozen=True, kw_only=True):
     processes: Annotated[tuple[Process, ...], Meta(min_length=1)]
     # It shares its session or its terminal with the shell that started it.
     shell_job: bool = False
-    # CRIU's names, such as `pipe:[12]`, for the output and the input that led outside the job.
+    # CRIU's names, such as `pipe:[12]`, for the output that led outside the job.
     streams: tuple[str, ...] = ()
-    inputs: tuple[str, ...] = ()
+    # It had a terminal open.
+    terminal: bool = False
     # None for a job that uses no GPU.
     engine: str | None
     # JSON that only the engine reads.
