@@ -1,5 +1,6 @@
 """A checkpoint on disk. It is valid once it has its manifest, which appears last and at once."""
 
+import errno
 import fcntl
 import os
 import shutil
@@ -40,7 +41,7 @@ def open_checkpoint(path: Path) -> Checkpoint:
         path = _private_directory(path)
         names = set(os.listdir(path))
     except OSError as error:
-        raise BadInput(f"{path}: {error.strerror}") from None
+        raise _unusable(path, error) from None
     if MANIFEST not in names:
         if UNFINISHED in names:
             raise Damaged(f"{path} is not a checkpoint: its save has not finished")
@@ -57,6 +58,12 @@ def open_checkpoint(path: Path) -> Checkpoint:
     except OSError as error:
         raise Damaged(f"{error.filename or path}: {error.strerror}") from None
     return Checkpoint(path, manifest)
+
+
+def _unusable(path: Path, error: OSError) -> CheckpointError:
+    mistaken = error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
+    hint = "; run this as root" if error.errno == errno.EACCES and os.geteuid() else ""
+    return (BadInput if mistaken else CheckpointError)(f"{error.filename or path}: {error.strerror}{hint}")
 
 
 def _private_directory(path: Path) -> Path:
@@ -148,10 +155,8 @@ def draft(path: Path) -> Iterator[Draft]:
             path.mkdir(0o700)
             created = True
         path = _private_directory(path)
-    except (FileNotFoundError, NotADirectoryError) as error:
-        raise BadInput(f"{error.filename}: {error.strerror}") from None
     except OSError as error:
-        raise CheckpointError(f"{path}: {error.strerror}") from None
+        raise _unusable(path, error) from None
     with _opened(path) as descriptor:
         _claim(path, descriptor)
         result = Draft(path, created=created)

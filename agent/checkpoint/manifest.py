@@ -19,7 +19,7 @@ HOST = "host"
 DEVICE = "device"
 
 Pid = Annotated[int, Meta(ge=1, lt=2**31)]
-Size = Annotated[int, Meta(ge=0, lt=2**63)]
+Size = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Checksum = Annotated[str, Meta(pattern=r"\A[0-9a-f]{16}\Z")]
 # One level deep, so that no name leads out of the checkpoint.
 FileName = Annotated[str, Meta(pattern=rf"\A({HOST}|{DEVICE})/\w[\w.-]*\Z", max_length=255)]
