@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from agent.checkpoint.errors import BadInput
-from agent.checkpoint.manifest import Buffer, Gpu
+from agent.checkpoint.manifest import Buffer, Gpu, Manifest
 
 GROUP = "gpuplane.checkpoint_engines"
 
@@ -32,13 +32,15 @@ class Usage(NamedTuple):
 
     gpus: Sequence[Gpu]
     allocations: Sequence[Allocation] = ()
+    # JSON, which comes back as the manifest's `engine_state`.
+    state: bytes = b"null"
 
 
 class Restoration(Protocol):
     """The device side of one restore."""
 
     def open_buffer(self, buffer: Buffer) -> int:
-        """A descriptor of new device memory, all zeros, for the caller to fill and close.
+        """A descriptor of new device memory, all zeros, for the caller to `pwrite` and close.
 
         Called once for each buffer, from any thread, but never from two at once.
         """
@@ -49,13 +51,16 @@ class Restoration(Protocol):
         `pids` maps each saved user of the GPUs to its id now. They differ if the job has a PID namespace.
         """
 
-    def resume(self, pids: Sequence[int]) -> None:
-        """After CRIU has let the threads go. If this fails, the caller kills the job."""
+    def resume(self, log: str) -> None:
+        """After CRIU has let the threads go, with the errors it logged. A failure kills the job."""
 
 
 class Engine(Protocol):
     def users(self, pids: Sequence[int]) -> list[int]:
-        """Those that use this engine's GPUs. None on a machine without them. Changes nothing."""
+        """Those that use this engine's GPUs. None on a machine without them.
+
+        It changes nothing, and starts neither a driver nor a thread: a fork follows.
+        """
 
     def plugin(self) -> Path | None:
         """The one plugin that CRIU is to load, if any."""
@@ -64,7 +69,7 @@ class Engine(Protocol):
         """Ends the users' work on the GPUs, and leaves them so that CRIU can dump them."""
 
     def open_allocation(self, allocation: Allocation) -> int:
-        """A descriptor of what `quiesce` listed, for the caller to read and close."""
+        """A descriptor of what `quiesce` listed, for the caller to `pread` and close."""
 
     def resume(self, pids: Sequence[int]) -> None:
         """Undoes as much of `quiesce` as was done, and passes over processes that have ended.
@@ -75,14 +80,16 @@ class Engine(Protocol):
     def gpus(self) -> list[Gpu]:
         """This machine's."""
 
-    def restoring(
-        self, saved: Sequence[Gpu], placement: Mapping[str, str], buffers: Sequence[Buffer]
-    ) -> AbstractContextManager[Restoration]:
-        """`placement` maps each saved GPU's id to one of `gpus`, of that model and no smaller.
+    def check(self, manifest: Manifest, placement: Mapping[str, str]) -> Sequence[str]:
+        """Raises `Incompatible` for any rule of its own, and returns notes for the user. Changes nothing.
 
-        Raises `Incompatible` on entry for any rule of its own. Device memory that is not bound is freed on
-        exit, or if this process dies; memory that is bound is freed when its process ends.
+        `placement` maps each saved GPU's id to one of `gpus`, of that model and no smaller.
         """
+
+    def restoring(
+        self, manifest: Manifest, placement: Mapping[str, str]
+    ) -> AbstractContextManager[Restoration]:
+        """Memory that is not bound is freed on exit, or if we die. Once bound, it goes with its process."""
 
 
 def engine_names() -> list[str]:

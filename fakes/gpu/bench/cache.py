@@ -1,0 +1,45 @@
+"""Puts a checkpoint's files into the page cache, or out of it, and checks that this worked."""
+
+import ctypes
+import mmap
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from agent.checkpoint.errors import BadInput, CheckpointError
+
+_TOLERANCE = 0.01
+
+
+def evict(files: Sequence[Path]) -> None:
+    for path in files:
+        with path.open("rb") as stream:
+            os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    if cached_share(files) > _TOLERANCE:
+        raise BadInput("--dir: its files stay in memory, as on a tmpfs; name a directory on a disk")
+
+
+def load(files: Sequence[Path]) -> None:
+    piece = bytearray(2**20)
+    for path in files:
+        with path.open("rb", buffering=0) as stream:
+            while stream.readinto(piece):
+                pass
+    if cached_share(files) < 1 - _TOLERANCE:
+        raise CheckpointError("the checkpoint does not fit in the page cache; choose a smaller --size-mib")
+
+
+def cached_share(files: Sequence[Path]) -> float:
+    pages = [_residency(path) for path in files if path.stat().st_size]
+    return 1 - sum(each.count(0) for each in pages) / sum(map(len, pages))
+
+
+def _residency(path: Path) -> bytes:
+    """A byte for each page, zero unless it is cached."""
+    # Writable, so that ctypes tells its address; private and never touched, so nothing is read or changed.
+    with path.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_COPY) as memory:
+        vector = ctypes.create_string_buffer(-(-len(memory) // mmap.PAGESIZE))
+        address = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(memory)))
+        if ctypes.CDLL(None, use_errno=True).mincore(address, ctypes.c_size_t(len(memory)), vector):
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(path))
+    return vector.raw
