@@ -39,7 +39,7 @@ class Checkpoint(NamedTuple):
 def open_checkpoint(path: Path) -> Checkpoint:
     try:
         path = _private_directory(path)
-        names = set(os.listdir(path))
+        names = {entry.name for entry in path.iterdir()}
     except OSError as error:
         raise _unusable(path, error) from None
     if MANIFEST not in names:
@@ -147,7 +147,7 @@ class Draft:
 
 @contextmanager
 def draft(path: Path) -> Iterator[Draft]:
-    """`path` is new, empty, or left by a save that was killed. What is not published is removed at the end."""
+    """`path` is new, empty, or left by a save that was killed. Unless published, it is removed at the end."""
     created = False
     try:
         if not os.path.lexists(path):
