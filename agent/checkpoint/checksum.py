@@ -4,7 +4,6 @@ Threads can therefore check the pieces in any order, and the manifest holds one 
 It finds accidents. Against other users stand the directory's owner and mode.
 """
 
-import os
 import struct
 from collections.abc import Iterable
 from functools import lru_cache
@@ -31,13 +30,3 @@ def _digest_of_zeros(length: int) -> int:
 def checksum(hashes: Iterable[int]) -> str:
     """Takes the hashes of all pieces in any order, or sums of them."""
     return f"{sum(hashes) % 2**64:016x}"
-
-
-def file_checksum(descriptor: int) -> str:
-    def hashes() -> Iterable[int]:
-        piece, number = memoryview(bytearray(PIECE_BYTES)), 0
-        while length := os.preadv(descriptor, [piece], number * PIECE_BYTES):
-            yield piece_hash(piece[:length], number)
-            number += 1
-
-    return checksum(hashes())

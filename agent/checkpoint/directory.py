@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from agent.checkpoint import manifest as manifests
-from agent.checkpoint.checksum import file_checksum
 from agent.checkpoint.errors import BadInput, CheckpointError, Damaged
 from agent.checkpoint.manifest import DEVICE, HOST, File, Manifest
 from agent.checkpoint.trust import require_private, resolve
@@ -30,10 +29,6 @@ class Checkpoint(NamedTuple):
     def require_checksum(self, file: File, found: str) -> None:
         if found != file.checksum:
             raise Damaged(f"{self.path / file.name} is damaged: its checksum is {found}, not {file.checksum}")
-
-    def verify(self, file: File) -> None:
-        with _opened(self.path / file.name) as descriptor:
-            self.require_checksum(file, file_checksum(descriptor))
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
@@ -117,15 +112,6 @@ class Draft:
                 _clear(self.path)
                 if self._created:
                     self.path.rmdir()
-
-    def describe(self, folder: str) -> list[File]:
-        """Reads what another program wrote, for the manifest."""
-        files = []
-        for path in sorted((self.path / folder).iterdir()):
-            with _opened(path) as descriptor:
-                size = os.fstat(descriptor).st_size
-                files.append(File(f"{folder}/{path.name}", size, file_checksum(descriptor)))
-        return files
 
     def publish(self, manifest: Manifest) -> None:
         """When this returns, the checkpoint is valid and outlives a power cut."""

@@ -35,8 +35,8 @@ class Report(Summary, rename="camel"):
     damage: str | None = None
     fits_here: bool = False
     misfit: str | None = None
-    placement: dict[str, str] = {}  # noqa: RUF012 (msgspec copies it)
-    notes: list[str] = []  # noqa: RUF012
+    placement: dict[str, str] = {}
+    notes: list[str] = []
 
 
 def summarise(path: Path, manifest: Manifest) -> Summary:

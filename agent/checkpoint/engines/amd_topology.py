@@ -1,7 +1,7 @@
 """AMD's GPUs as the kernel describes them, and the rules by which CRIU's plugin pairs old ones with new.
 
-The plugin has the last word, and also compares NUMA nodes. These rules give the reason before anything starts,
-and refuse nothing that it accepts.
+The plugin has the last word, and also compares NUMA nodes. These rules give the reason before anything
+starts, and refuse nothing that it accepts.
 """
 
 import os

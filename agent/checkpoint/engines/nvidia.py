@@ -1,7 +1,7 @@
 """NVIDIA's GPUs. The driver moves device memory into the process's own, where CRIU finds it.
 
-So the coordinator has nothing to copy. The way back is the work of a thread in the process, and can start only
-once CRIU has let the job go. Until then the job's CUDA calls wait.
+So the coordinator has nothing to copy. The way back is the work of a thread in the process, and can start
+only once CRIU has let the job go. Until then the job's CUDA calls wait.
 """
 
 from collections.abc import Iterator, Mapping, Sequence

@@ -4,7 +4,6 @@ import os
 import shutil
 import subprocess
 import sys
-import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -14,18 +13,11 @@ import psutil
 from agent.checkpoint.engines.amd import AmdEngine
 from tests.checkpoint.engines import stepping_job
 from tests.checkpoint.engines.apart import EngineApart
+from tests.checkpoint.lab import until
 from tests.checkpoint.samples import manifest_of, process
 
 GPUPLANE = Path(sys.executable).with_name("gpuplane")
 REPOSITORY = Path(__file__).resolve().parents[3]
-
-
-def until(condition):
-    deadline = time.monotonic() + 120
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.01)
-    return result
 
 
 def manifest_for(usage, pids, **changes):
@@ -182,6 +174,7 @@ class StandInAmd(SteppingRig):
         shutil.rmtree(self.nodes, ignore_errors=True)
         self._write(self.nodes / "0/gpu_id", "0\n")
         self._write(self.nodes / "0/properties", {"cpu_cores_count": 64})
+        (self.nodes / "0/io_links").mkdir()
         for number, changes in enumerate(gpus, 1):
             node = self.nodes / str(number)
             gpu = {"vendor_id": 0x1002, "device_id": 0x740F, "simd_count": 416, "fw_version": 70} | changes

@@ -1,4 +1,4 @@
-"""What every engine owes. The cases marked `gpu` have never run; the same code runs on the stand-in driver."""
+"""What every engine owes. The cases marked `gpu` have never run; their code does, on the stand-in driver."""
 
 import json
 import os
@@ -53,6 +53,7 @@ def test_a_job_outlives_a_failed_save_and_then_a_save_and_a_restore(with_criu):
     # It fails as on a full disk, once the GPU is quiesced.
     failed = rig.run("save", str(pids[0]), rig.saved, before=("prlimit", "--fsize=65536"))
     assert (failed.returncode, rig.saved.exists()) == (1, False), failed.stderr
+    assert "File too large" in failed.stderr or "could not dump the job" in failed.stderr
 
     saved = succeeding(rig.run("save", str(pids[0]), rig.saved, "-o", "json"))
     assert (

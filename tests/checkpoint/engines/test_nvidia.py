@@ -14,7 +14,8 @@ from agent.checkpoint.engines import nvidia as engine_module
 from agent.checkpoint.engines.nvidia_cards import Card, Cards
 from agent.checkpoint.errors import CheckpointError, Damaged, Incompatible
 from agent.checkpoint.manifest import Gpu
-from tests.checkpoint.engines.rigs import GPUPLANE, manifest_for, until, uuid
+from tests.checkpoint.engines.rigs import GPUPLANE, manifest_for, uuid
+from tests.checkpoint.lab import until
 from tests.checkpoint.samples import manifest_of
 
 INVALID_VALUE, NOT_SUPPORTED = 1, 801
