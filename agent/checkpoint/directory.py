@@ -103,12 +103,14 @@ class Draft:
     def __init__(self, path: Path, *, created: bool) -> None:
         self.path = path
         self._created = created
+        self._identity = path.stat()
 
     def discard(self) -> None:
         """Removes it, unless it is published. It asks the disk, so a forked process may call it too."""
         # The failure that led here is the one to report.
         with suppress(OSError):
-            if not (self.path / MANIFEST).exists():
+            # Once it is removed, the name may be another save's.
+            if os.path.samestat(self.path.stat(), self._identity) and not (self.path / MANIFEST).exists():
                 _clear(self.path)
                 if self._created:
                     self.path.rmdir()

@@ -88,6 +88,16 @@ def test_two_saves_cannot_share_a_directory(tmp_path):
     assert open_checkpoint(tmp_path).manifest == manifest_of()
 
 
+def test_a_draft_that_is_discarded_twice_spares_the_next_save_to_its_name(tmp_path):
+    with draft(tmp_path / "saved") as first:
+        first.discard()
+        with draft(tmp_path / "saved") as second:
+            fill(second.path)
+            first.discard()
+            second.publish(manifest_of())
+    assert open_checkpoint(tmp_path / "saved").manifest == manifest_of()
+
+
 def test_a_save_never_replaces_a_checkpoint(saved):
     with pytest.raises(BadInput, match="already holds a checkpoint"):
         write_checkpoint(saved, criu="9")

@@ -5,7 +5,7 @@ only once CRIU has let the job go. Until then the job's CUDA calls wait.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -39,7 +39,13 @@ class _Saved(msgspec.Struct, rename="camel"):
 class NvidiaEngine(Unbuffered):
     def users(self, pids: Sequence[int]) -> list[int]:
         # The driver is not asked yet: it would not work in a process forked afterwards.
-        return [pid for pid in pids if _has_loaded_cuda(pid)]
+        users = [pid for pid in pids if _has_loaded_cuda(pid)]
+        for pid in users:
+            if processes.status(pid)["State"][0] == "T":
+                raise CheckpointError(
+                    f"process {pid} is stopped and cannot answer the driver; send it SIGCONT"
+                )
+        return users
 
     def plugin(self) -> None:
         """CRIU's CUDA plugin would make the same calls again, but cannot move a job."""
@@ -67,6 +73,8 @@ class NvidiaEngine(Unbuffered):
         return Usage([cards.by_id[uuid].gpu for uuid in used], state=state)
 
     def resume(self, pids: Sequence[int]) -> None:
+        # What the driver says of a process that has ended is not documented.
+        pids = [pid for pid in pids if _has_loaded_cuda(pid)]
         problems = []
         # One process's failure must not leave the others suspended.
         for step in _bring_back, _let_run:
@@ -117,15 +125,9 @@ class _Restoration(Unbuffered):
 
 
 def _has_loaded_cuda(pid: int) -> bool:
-    try:
-        if b"/libcuda.so" not in Path(f"/proc/{pid}/maps").read_bytes():
-            return False
-        stopped = processes.status(pid)["State"][0] == "T"
-    except processes.GONE:
-        return False
-    if stopped:
-        raise CheckpointError(f"process {pid} is stopped, so it cannot answer the driver; send it SIGCONT")
-    return True
+    with suppress(*processes.GONE):
+        return b"/libcuda.so" in Path(f"/proc/{pid}/maps").read_bytes()
+    return False
 
 
 def _runs_cuda(pid: int) -> bool:
@@ -140,6 +142,8 @@ def _used_bytes(cards: Cards, pids: Sequence[int]) -> dict[str, int]:
         return [card.users[pid] for pid in pids if pid in card.users]
 
     used = {uuid: sum(held(card)) for uuid, card in cards.by_id.items() if held(card)}
+    if not cards.by_id:
+        raise CheckpointError("NVML can describe none of this machine's GPUs")
     if pids and not used:
         # As in a container, where NVML knows the processes by other ids. Any GPU may then be the job's.
         whole = [uuid for uuid, card in cards.by_id.items() if not card.mig]

@@ -32,6 +32,8 @@ class Rig(ExitStack):
         super().__init__()
         self.folder, self.saved = folder, folder / "saved"
         self.environment = {**os.environ, "PYTHONPATH": f"{REPOSITORY}:{folder}"}
+        # A save asks every engine, so every rig keeps clear of a fake GPU that runs on the machine.
+        self.environment["GPUPLANE_FAKE_GPU"] = str(folder / "gpu.sock")
         self.pids = []
 
     def open_engine(self):
@@ -200,7 +202,6 @@ class Fake(Rig):
 
     def __init__(self, folder):
         super().__init__(folder)
-        self.environment["GPUPLANE_FAKE_GPU"] = str(folder / "gpu.sock")
         self._hold = folder / "hold"
         self._job = "sample-job", "--host-mib=1", "--device-mib=1", "--processes=2", "--steps=5", "--pace=0"
         self._serve("--name=old")

@@ -3,6 +3,7 @@
 The case marked `gpu` has never run.
 """
 
+import json
 import os
 import signal
 from types import SimpleNamespace
@@ -30,6 +31,8 @@ def test_a_job_moves_to_another_gpu_and_computes_there(request, rig):
     if not alike or "CUDA_VISIBLE_DEVICES" in os.environ:
         pytest.skip("it needs two GPUs of one model, and none hidden")
     usage = engine.quiesce(pids, 60)
+    if int(json.loads(usage.state)["driver"].partition(".")[0]) < engine_module.FIRST_DRIVER_TO_MOVE:
+        pytest.skip("the driver is too old to move a job")
     swap = {old: alike[-1], alike[-1]: old}
     rig.ask()
     engine.bring_back(manifest_for(usage, pids), {gpu.id: swap.get(gpu.id, gpu.id) for gpu in usage.gpus})
@@ -90,6 +93,10 @@ def test_what_the_driver_cannot_checkpoint_is_refused_before_the_job_is_touched(
     nvidia.install(0, 1)
     nvidia.set(f"holds-{pids[0]}", f"{uuid(1)} {2**50}")
     with pytest.raises(CheckpointError, match="1,073,741,824 MiB of device memory into host memory"):
+        engine.quiesce(pids, 60)
+
+    nvidia.install(1, lost=[1])
+    with pytest.raises(CheckpointError, match="none of this machine's GPUs"):
         engine.quiesce(pids, 60)
 
     nvidia.set("version", "565.57.01")
