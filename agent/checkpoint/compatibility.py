@@ -54,7 +54,7 @@ def place(saved: Sequence[Gpu], present: Sequence[Gpu], chosen: Mapping[str, str
         del free[target]
     placement = dict(chosen)
     for gpu in saved:
-        if gpu.id not in placement and gpu.id in free and _fits(gpu, free[gpu.id]):
+        if gpu.id not in placement and free.get(gpu.id) == gpu:
             placement[gpu.id] = free.pop(gpu.id).id
     for gpu in saved:
         if gpu.id not in placement:

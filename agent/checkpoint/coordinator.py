@@ -27,28 +27,28 @@ class Coordinator:
         self._host_ready = self._started
 
     def run(self, restore_host: HostRestore, abandon_host: Callable[[], None], *, sequential: bool) -> None:
-        fills = self._fills()
-        if sequential:
-            carry_out(fills)
-        # Pages first: from a disk, CRIU is about to read them too. In sequence, `fills` is used up.
-        transfers = (each for part in (checks(self._checkpoint, self._pages), fills) for each in part)
-        with Crew(transfers, on_failure=abandon_host) as crew:
+        """The modes differ only in when the device half is waited for."""
+        with Crew(self._fills(), on_failure=abandon_host) as fillers:
+            if sequential:
+                fillers.finish()
+            # Threads of their own, which from a disk also read ahead of CRIU.
+            with Crew(_checks(self._checkpoint, self._pages), on_failure=abandon_host) as checkers:
 
-            def barrier() -> None:
-                if not sequential:
-                    self._host_ready = time.monotonic()
-                crew.finish()
+                def barrier() -> None:
+                    checkers.finish()
+                    if not sequential:
+                        self._host_ready = time.monotonic()
+                    fillers.finish()
 
-            try:
-                carry_out(checks(self._checkpoint, self._parsed))
-                restore_host(barrier)
-                return
-            except CheckpointError as error:
-                failure = crew.failure or error
-        if not crew.failure:
-            # Damaged pages may be why CRIU failed, and are then the reason to give.
-            carry_out(checks(self._checkpoint, self._pages))
-        raise failure
+                carry_out(_checks(self._checkpoint, self._parsed))
+                try:
+                    restore_host(barrier)
+                except CheckpointError:
+                    if fillers.failure:
+                        raise fillers.failure from None
+                    # Damaged pages may be why CRIU failed, and are then the reason to give.
+                    checkers.finish()
+                    raise
 
     @property
     def device_seconds(self) -> float:
@@ -76,7 +76,7 @@ class Coordinator:
         self._filled = time.monotonic()
 
 
-def checks(checkpoint: Checkpoint, files: Iterable[File]) -> Iterator[Transfer]:
+def _checks(checkpoint: Checkpoint, files: Iterable[File]) -> Iterator[Transfer]:
     return (_check(checkpoint, file) for file in files)
 
 
@@ -88,4 +88,4 @@ def _check(checkpoint: Checkpoint, file: File) -> Transfer:
 
 def verify(checkpoint: Checkpoint) -> None:
     """Reads all of it, and raises `Damaged` at the first wrong checksum."""
-    carry_out(checks(checkpoint, checkpoint.manifest.files))
+    carry_out(_checks(checkpoint, checkpoint.manifest.files))

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from typing import NamedTuple, Self
 
 from agent.checkpoint.checksum import PIECE_BYTES, checksum, piece_hash
-from agent.checkpoint.errors import CheckpointError
+from agent.checkpoint.errors import CheckpointError, failing_as
 
 # What a thread takes at a time: enough for the kernel to read ahead, and little enough to share a file.
 _RUN_BYTES = 32 * PIECE_BYTES
@@ -45,6 +45,11 @@ class _Open:
         self.threads = 0
         self.hashes = 0
 
+    @property
+    def left(self) -> int:
+        """Bytes that no thread has taken yet."""
+        return max(0, self.transfer.size - self.position)
+
     def next_run(self) -> range:
         """The offsets of its pieces. Holes are passed over. Empty at the end."""
         size = self.transfer.size
@@ -79,7 +84,7 @@ class _Open:
 
 
 class Crew:
-    """Works through transfers in order, in memory that depends only on the number of its threads.
+    """Works through transfers, in memory that depends only on the number of its threads.
 
     On entry it starts a thread for each core but one, which is left to CRIU. In `finish` the caller takes it.
     """
@@ -87,6 +92,7 @@ class Crew:
     def __init__(self, transfers: Iterable[Transfer], on_failure: Callable[[], None] = lambda: None) -> None:
         self._waiting = iter(transfers)
         self._on_failure = on_failure
+        self._cores = min(len(os.sched_getaffinity(0)), _MOST_THREADS)
         self._lock = threading.Lock()
         self._open: list[_Open] = []
         self._stopped = False
@@ -94,7 +100,7 @@ class Crew:
         self.failure: Exception | None = None
 
     def __enter__(self) -> Self:
-        for _ in range(max(1, min(len(os.sched_getaffinity(0)), _MOST_THREADS) - 1)):
+        for _ in range(max(1, self._cores - 1)):
             thread = threading.Thread(target=self._work, name="copier")
             thread.start()
             self._threads.append(thread)
@@ -120,10 +126,8 @@ class Crew:
         space = memoryview(mmap.mmap(-1, PIECE_BYTES, flags=mmap.MAP_PRIVATE))
         try:
             while current := self._take():
-                try:
-                    self._work_on(current, space)
-                except OSError as error:
-                    raise _failure(current.transfer, error) from None
+                with failing_as(f"could not {current.transfer.task}"):
+                    self._advance(current, space)
         except Exception as error:
             with self._lock:
                 self.failure = self.failure or error
@@ -131,43 +135,34 @@ class Crew:
             self._on_failure()
 
     def _take(self) -> _Open | None:
-        """A file of its own while there are any, since the kernel lets one thread at a time write to each."""
+        """The kernel lets one thread at a time write to a file. So several files advance in turn, and a core
+        that comes free near the end still finds one to itself."""
         with self._lock:
             if self._stopped:
                 return None
-            if transfer := next(self._waiting, None):
-                try:
-                    current = _Open(transfer)
-                except OSError as error:
-                    raise _failure(transfer, error) from None
-                self._open.append(current)
-            elif unfinished := [each for each in self._open if each.position < each.transfer.size]:
-                current = min(unfinished, key=lambda each: each.threads)
-            else:
+            while len(self._open) < 2 * self._cores and (transfer := next(self._waiting, None)):
+                with failing_as(f"could not {transfer.task}"):
+                    self._open.append(_Open(transfer))
+            # One that is all handed out is finished by the threads that are on it.
+            choice = [each for each in self._open if each.left or not each.threads]
+            if not choice:
                 return None
+            current = min(choice, key=lambda each: (each.threads, -each.left))
             current.threads += 1
             return current
 
-    def _work_on(self, current: _Open, space: memoryview) -> None:
-        hashes = 0
-        while True:
-            with self._lock:
-                if self._stopped:
-                    return
-                if not (run := current.next_run()):
-                    current.hashes += hashes
-                    current.threads -= 1
-                    if current.threads:
-                        return
-                    self._open.remove(current)
-                    break
-            hashes += current.copy(run, space)
+    def _advance(self, current: _Open, space: memoryview) -> None:
+        with self._lock:
+            run = current.next_run()
+        hashes = current.copy(run, space)
+        with self._lock:
+            current.hashes += hashes
+            current.threads -= 1
+            if current.threads or current.left:
+                return
+            self._open.remove(current)
         current.close()
         current.transfer.finished(checksum([current.hashes]))
-
-
-def _failure(transfer: Transfer, error: OSError) -> CheckpointError:
-    return CheckpointError(f"could not {transfer.task}: {error.strerror}")
 
 
 def carry_out(transfers: Iterable[Transfer]) -> None:

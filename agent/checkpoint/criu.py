@@ -18,8 +18,18 @@ from agent.checkpoint.keeper import Keeper, keeping
 
 OLDEST = 4, 0
 _ERRORS_ONLY = 1
+# Deleted files that are still open, such as shared memory, are saved up to the most that CRIU can be told.
+_DELETED_FILE_BYTES = 2**32 - 1
+# Registers and instructions. A job has chosen its code for the old CPU, and would crash on a lesser one.
+_CPU_CHECKS = 0b101
 _ERROR = re.compile(r"Error \([^)]*\): (.*)")
+# Logged in most containers, where it stops nothing.
+_HARMLESS = "Can't setup RLIMIT_NOFILE for self"
 _REMEDIES = {
+    "Can't get rlimit": "To save another user's job, CRIU needs CAP_SYS_RESOURCE",
+    "Connected TCP socket": "The job must close its TCP connections before it is saved",
+    "link remap": "The job must close the file whose name is gone, such as a named semaphore",
+    "CPU ": "This machine's CPU must have the old one's instructions and registers",
     "has bad size": "A file that the job had open has changed since the save; one opened by `>>` may grow",
     "has bad build-ID": "The job's programs and libraries must be the same as at the save",
     "Can't open file": "The job's files must be at the same paths as at the save",
@@ -83,6 +93,7 @@ class Criu:
         options = wire.Options(
             pid=pid, shell_job=shell_job, external=external, leave_running=leave_running, timeout=timeout
         )
+        options.ghost_limit = _DELETED_FILE_BYTES
         self._run(wire.DUMP, "dump the job", options, images, "post-dump", lambda _: while_frozen())
 
     def restore(
@@ -118,7 +129,7 @@ class Criu:
             for folder in folders:
                 stack.callback(os.close, folder)
             options.notify_scripts = options.file_locks = options.log_to_stderr = True
-            options.log_level = _ERRORS_ONLY
+            options.log_level, options.cpu_cap = _ERRORS_ONLY, _CPU_CHECKS
             # The job joins our cgroup. Its old one may be another machine's, or an ended service's.
             options.manage_cgroups = False
             response = self._ask(wire.Request(kind=kind, options=options), task)
@@ -137,7 +148,7 @@ class Criu:
         raise CheckpointError(f"CRIU could not {task}: {self._reason()}")
 
     def _reason(self) -> str:
-        log = self.log()
+        log = "\n".join(line for line in self.log().splitlines() if _HARMLESS not in line)
         # The first ones have the cause, and the rest its consequences.
         reason = "; ".join(list(dict.fromkeys(_ERROR.findall(log)))[:3])
         if not reason:

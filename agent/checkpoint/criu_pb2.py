@@ -28,25 +28,25 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x61gent/checkpoint/criu.proto\x12\rgpuplane.criu\"$\n\tInherited\x12\x0b\n\x03key\x18\x01 \x02(\t\x12\n\n\x02\x66\x64\x18\x02 \x02(\x05\"\xab\x02\n\x07Options\x12\x15\n\rimages_dir_fd\x18\x01 \x02(\x05\x12\x0b\n\x03pid\x18\x02 \x01(\x05\x12\x15\n\rleave_running\x18\x03 \x01(\x08\x12\x11\n\tshell_job\x18\x07 \x01(\x08\x12\x12\n\nfile_locks\x18\x08 \x01(\x08\x12\x11\n\tlog_level\x18\t \x01(\x05\x12\x16\n\x0enotify_scripts\x18\x0c \x01(\x08\x12\x13\n\x0bwork_dir_fd\x18\x11 \x01(\x05\x12\x16\n\x0emanage_cgroups\x18\x18 \x01(\x08\x12,\n\ninherit_fd\x18\x1b \x03(\x0b\x32\x18.gpuplane.criu.Inherited\x12\x10\n\x08\x65xternal\x18% \x03(\t\x12\x0f\n\x07timeout\x18- \x01(\r\x12\x15\n\rlog_to_stderr\x18G \x01(\x08\"\x80\x01\n\x07Request\x12!\n\x04kind\x18\x01 \x02(\x0e\x32\x13.gpuplane.criu.Kind\x12\'\n\x07options\x18\x02 \x01(\x0b\x32\x16.gpuplane.criu.Options\x12\x16\n\x0enotify_success\x18\x03 \x01(\x08\x12\x11\n\tkeep_open\x18\x04 \x01(\x08\"%\n\x06Notice\x12\x0e\n\x06script\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\x05\"9\n\x07Version\x12\r\n\x05major\x18\x01 \x02(\x05\x12\r\n\x05minor\x18\x02 \x02(\x05\x12\x10\n\x08sublevel\x18\x04 \x01(\x05\"\x8e\x01\n\x08Response\x12!\n\x04kind\x18\x01 \x02(\x0e\x32\x13.gpuplane.criu.Kind\x12\x0f\n\x07success\x18\x02 \x02(\x08\x12%\n\x06notice\x18\x05 \x01(\x0b\x32\x15.gpuplane.criu.Notice\x12\'\n\x07version\x18\n \x01(\x0b\x32\x16.gpuplane.criu.Version*A\n\x04Kind\x12\t\n\x05\x45MPTY\x10\x00\x12\x08\n\x04\x44UMP\x10\x01\x12\x0b\n\x07RESTORE\x10\x02\x12\n\n\x06NOTIFY\x10\x06\x12\x0b\n\x07VERSION\x10\n')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x61gent/checkpoint/criu.proto\x12\rgpuplane.criu\"$\n\tInherited\x12\x0b\n\x03key\x18\x01 \x02(\t\x12\n\n\x02\x66\x64\x18\x02 \x02(\x05\"\xd1\x02\n\x07Options\x12\x15\n\rimages_dir_fd\x18\x01 \x02(\x05\x12\x0b\n\x03pid\x18\x02 \x01(\x05\x12\x15\n\rleave_running\x18\x03 \x01(\x08\x12\x11\n\tshell_job\x18\x07 \x01(\x08\x12\x12\n\nfile_locks\x18\x08 \x01(\x08\x12\x11\n\tlog_level\x18\t \x01(\x05\x12\x16\n\x0enotify_scripts\x18\x0c \x01(\x08\x12\x13\n\x0bwork_dir_fd\x18\x11 \x01(\x05\x12\x0f\n\x07\x63pu_cap\x18\x14 \x01(\r\x12\x16\n\x0emanage_cgroups\x18\x18 \x01(\x08\x12,\n\ninherit_fd\x18\x1b \x03(\x0b\x32\x18.gpuplane.criu.Inherited\x12\x13\n\x0bghost_limit\x18# \x01(\r\x12\x10\n\x08\x65xternal\x18% \x03(\t\x12\x0f\n\x07timeout\x18- \x01(\r\x12\x15\n\rlog_to_stderr\x18G \x01(\x08\"\x80\x01\n\x07Request\x12!\n\x04kind\x18\x01 \x02(\x0e\x32\x13.gpuplane.criu.Kind\x12\'\n\x07options\x18\x02 \x01(\x0b\x32\x16.gpuplane.criu.Options\x12\x16\n\x0enotify_success\x18\x03 \x01(\x08\x12\x11\n\tkeep_open\x18\x04 \x01(\x08\"%\n\x06Notice\x12\x0e\n\x06script\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\x05\"9\n\x07Version\x12\r\n\x05major\x18\x01 \x02(\x05\x12\r\n\x05minor\x18\x02 \x02(\x05\x12\x10\n\x08sublevel\x18\x04 \x01(\x05\"\x8e\x01\n\x08Response\x12!\n\x04kind\x18\x01 \x02(\x0e\x32\x13.gpuplane.criu.Kind\x12\x0f\n\x07success\x18\x02 \x02(\x08\x12%\n\x06notice\x18\x05 \x01(\x0b\x32\x15.gpuplane.criu.Notice\x12\'\n\x07version\x18\n \x01(\x0b\x32\x16.gpuplane.criu.Version*A\n\x04Kind\x12\t\n\x05\x45MPTY\x10\x00\x12\x08\n\x04\x44UMP\x10\x01\x12\x0b\n\x07RESTORE\x10\x02\x12\n\n\x06NOTIFY\x10\x06\x12\x0b\n\x07VERSION\x10\n')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'agent.checkpoint.criu_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_KIND']._serialized_start=760
-  _globals['_KIND']._serialized_end=825
+  _globals['_KIND']._serialized_start=798
+  _globals['_KIND']._serialized_end=863
   _globals['_INHERITED']._serialized_start=46
   _globals['_INHERITED']._serialized_end=82
   _globals['_OPTIONS']._serialized_start=85
-  _globals['_OPTIONS']._serialized_end=384
-  _globals['_REQUEST']._serialized_start=387
-  _globals['_REQUEST']._serialized_end=515
-  _globals['_NOTICE']._serialized_start=517
-  _globals['_NOTICE']._serialized_end=554
-  _globals['_VERSION']._serialized_start=556
-  _globals['_VERSION']._serialized_end=613
-  _globals['_RESPONSE']._serialized_start=616
-  _globals['_RESPONSE']._serialized_end=758
+  _globals['_OPTIONS']._serialized_end=422
+  _globals['_REQUEST']._serialized_start=425
+  _globals['_REQUEST']._serialized_end=553
+  _globals['_NOTICE']._serialized_start=555
+  _globals['_NOTICE']._serialized_end=592
+  _globals['_VERSION']._serialized_start=594
+  _globals['_VERSION']._serialized_end=651
+  _globals['_RESPONSE']._serialized_start=654
+  _globals['_RESPONSE']._serialized_end=796
 # @@protoc_insertion_point(module_scope)

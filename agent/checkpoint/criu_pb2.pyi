@@ -33,7 +33,7 @@ class Inherited(_message.Message):
     def __init__(self, key: _Optional[str] = ..., fd: _Optional[int] = ...) -> None: ...
 
 class Options(_message.Message):
-    __slots__ = ("images_dir_fd", "pid", "leave_running", "shell_job", "file_locks", "log_level", "notify_scripts", "work_dir_fd", "manage_cgroups", "inherit_fd", "external", "timeout", "log_to_stderr")
+    __slots__ = ("images_dir_fd", "pid", "leave_running", "shell_job", "file_locks", "log_level", "notify_scripts", "work_dir_fd", "cpu_cap", "manage_cgroups", "inherit_fd", "ghost_limit", "external", "timeout", "log_to_stderr")
     IMAGES_DIR_FD_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
     LEAVE_RUNNING_FIELD_NUMBER: _ClassVar[int]
@@ -42,8 +42,10 @@ class Options(_message.Message):
     LOG_LEVEL_FIELD_NUMBER: _ClassVar[int]
     NOTIFY_SCRIPTS_FIELD_NUMBER: _ClassVar[int]
     WORK_DIR_FD_FIELD_NUMBER: _ClassVar[int]
+    CPU_CAP_FIELD_NUMBER: _ClassVar[int]
     MANAGE_CGROUPS_FIELD_NUMBER: _ClassVar[int]
     INHERIT_FD_FIELD_NUMBER: _ClassVar[int]
+    GHOST_LIMIT_FIELD_NUMBER: _ClassVar[int]
     EXTERNAL_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     LOG_TO_STDERR_FIELD_NUMBER: _ClassVar[int]
@@ -55,12 +57,14 @@ class Options(_message.Message):
     log_level: int
     notify_scripts: bool
     work_dir_fd: int
+    cpu_cap: int
     manage_cgroups: bool
     inherit_fd: _containers.RepeatedCompositeFieldContainer[Inherited]
+    ghost_limit: int
     external: _containers.RepeatedScalarFieldContainer[str]
     timeout: int
     log_to_stderr: bool
-    def __init__(self, images_dir_fd: _Optional[int] = ..., pid: _Optional[int] = ..., leave_running: _Optional[bool] = ..., shell_job: _Optional[bool] = ..., file_locks: _Optional[bool] = ..., log_level: _Optional[int] = ..., notify_scripts: _Optional[bool] = ..., work_dir_fd: _Optional[int] = ..., manage_cgroups: _Optional[bool] = ..., inherit_fd: _Optional[_Iterable[_Union[Inherited, _Mapping]]] = ..., external: _Optional[_Iterable[str]] = ..., timeout: _Optional[int] = ..., log_to_stderr: _Optional[bool] = ...) -> None: ...
+    def __init__(self, images_dir_fd: _Optional[int] = ..., pid: _Optional[int] = ..., leave_running: _Optional[bool] = ..., shell_job: _Optional[bool] = ..., file_locks: _Optional[bool] = ..., log_level: _Optional[int] = ..., notify_scripts: _Optional[bool] = ..., work_dir_fd: _Optional[int] = ..., cpu_cap: _Optional[int] = ..., manage_cgroups: _Optional[bool] = ..., inherit_fd: _Optional[_Iterable[_Union[Inherited, _Mapping]]] = ..., ghost_limit: _Optional[int] = ..., external: _Optional[_Iterable[str]] = ..., timeout: _Optional[int] = ..., log_to_stderr: _Optional[bool] = ...) -> None: ...
 
 class Request(_message.Message):
     __slots__ = ("kind", "options", "notify_success", "keep_open")

@@ -159,6 +159,7 @@ class _Service:
         with suppress(ConnectionError):
             while message := self._channel.recv(_MESSAGE_BYTES):
                 name, arguments = pickle.loads(message)
+                answer: tuple[str | None, object]
                 try:
                     answer = None, getattr(self, name)(*arguments)
                 except OSError as error:
@@ -179,7 +180,7 @@ class _Service:
         os.set_inheritable(rpc, True)
         actions = [(os.POSIX_SPAWN_DUP2, log, 1), (os.POSIX_SPAWN_DUP2, log, 2)]
         try:
-            self._criu = os.posix_spawn(command[0], command, environment, file_actions=actions)
+            self._criu = os.posix_spawn(command[0], list(command), environment, file_actions=actions)
         finally:
             os.close(rpc)
 

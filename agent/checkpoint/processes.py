@@ -13,6 +13,8 @@ from agent.checkpoint.manifest import Process
 
 # More ids than a restore uses up before CRIU has made the job. CRIU's first run after a boot takes most.
 _HEADROOM = 256
+# A job whose ids are spread over all that there are leaves no gap to be found.
+_MOST_SPENT = 8192
 _SET_CHILD_SUBREAPER = 36
 GONE = FileNotFoundError, ProcessLookupError
 
@@ -78,7 +80,7 @@ def step_past_ids(processes: Sequence[Process]) -> None:
     Ids are handed out in order, and two machines that booted alike are at much the same place.
     """
     needed = _needed_ids(processes)
-    while True:
+    for _ in range(_MOST_SPENT):
         spent = _spend_id()
         if bisect_left(needed, spent) == bisect_left(needed, spent + _HEADROOM):
             return

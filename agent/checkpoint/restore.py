@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -50,9 +51,11 @@ def restore(
             processes.require_free_ids(manifest.processes)
             engine = compatibility.engine_of(manifest)
             with engine.restoring(manifest, placement) as restoration:
-                host = _HostHalf(checkpoint, session, engine.plugin(), restoration, destination)
-                coordinator = Coordinator(checkpoint, restoration)
                 session.keeper.hold_job()
+                inherited = _relay_output(manifest, session, destination)
+                session.start(engine.plugin())
+                host = _HostHalf(checkpoint, session, restoration, inherited)
+                coordinator = Coordinator(checkpoint, restoration)
                 coordinator.run(host.restore, session.abandon, sequential=sequential)
                 restoration.resume(session.log())
                 session.keeper.release_job()
@@ -68,30 +71,34 @@ def restore(
     )
 
 
+def _relay_output(manifest: Manifest, criu: Criu, destination: int) -> dict[str, int]:
+    if not (manifest.streams or manifest.terminal):
+        return {}
+    return dict.fromkeys(manifest.streams, criu.keeper.open_relay(destination, terminal=manifest.terminal))
+
+
 class _HostHalf:
     def __init__(
-        self, checkpoint: Checkpoint, criu: Criu, plugin: Path | None, restoration: Restoration, output: int
+        self, checkpoint: Checkpoint, criu: Criu, restoration: Restoration, inherited: Mapping[str, int]
     ) -> None:
-        self._checkpoint, self._criu, self._plugin = checkpoint, criu, plugin
-        self._restoration, self._output = restoration, output
+        self._checkpoint, self._criu = checkpoint, criu
+        self._restoration, self._inherited = restoration, inherited
         self.root = 0
 
     def restore(self, wait_for_the_rest: Callable[[], None]) -> None:
-        manifest = self._checkpoint.manifest
-
-        def barrier(root: int) -> None:
-            wait_for_the_rest()
-            self.root = root
-            self._restoration.bind(_new_pids(manifest, root))
-
-        inherited = {}
-        if manifest.streams or manifest.terminal:
-            relay = self._criu.keeper.open_relay(self._output, terminal=manifest.terminal)
-            inherited = dict.fromkeys(manifest.streams, relay)
-        self._criu.start(self._plugin)
         self._criu.restore(
-            self._checkpoint.path / HOST, shell_job=manifest.shell_job, inherited=inherited, barrier=barrier
+            self._checkpoint.path / HOST,
+            shell_job=self._checkpoint.manifest.shell_job,
+            inherited=self._inherited,
+            barrier=partial(self._barrier, wait_for_the_rest),
         )
+
+    def _barrier(self, wait_for_the_rest: Callable[[], None], root: int) -> None:
+        wait_for_the_rest()
+        self.root = root
+        self._restoration.bind(_new_pids(self._checkpoint.manifest, root))
+        # Past this point only the keeper can take the job back, so it must still be there.
+        self._criu.keeper.hold_job()
 
 
 def _new_pids(manifest: Manifest, root: int) -> dict[int, int]:

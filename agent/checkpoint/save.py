@@ -13,12 +13,12 @@ import msgspec
 
 from agent.checkpoint import processes, streams
 from agent.checkpoint.copying import Transfer, carry_out
-from agent.checkpoint.criu import criu_session, find_program
-from agent.checkpoint.directory import draft
+from agent.checkpoint.criu import Criu, criu_session, find_program
+from agent.checkpoint.directory import Draft, draft
 from agent.checkpoint.engines.hostonly import HostOnly
 from agent.checkpoint.engines.interface import Allocation, Engine, engine_names, open_engine
 from agent.checkpoint.errors import CheckpointError, failing_as
-from agent.checkpoint.manifest import DEVICE, HOST, Buffer, File, Machine, Manifest
+from agent.checkpoint.manifest import DEVICE, HOST, Buffer, File, Machine, Manifest, Process
 
 
 def save(
@@ -34,50 +34,74 @@ def save(
     processes.require_job(pid)
     program = find_program(criu)
     with failing_as("the save failed"):
-        name, device, users = _find_engine(list(processes.tree(pid)), engine)
-        with _sole_saver({pid, *users}), draft(destination) as result, criu_session(program) as session:
-            session.keeper.defer(result.discard)
-            version = session.start(device.plugin())
-            outside = streams.survey(list(processes.tree(pid)))
-            shell_job = outside.terminal or os.getsid(pid) != pid
-            if name:
-                session.keeper.defer(partial(_resume, name, users))
-            usage = device.quiesce(users, timeout)
-            buffers, files = _write_buffers(device, usage.allocations, result.path)
-            published: list[Manifest] = []
+        job = _Job(pid, *_find_engine(list(processes.tree(pid)), engine))
+    try:
+        with (
+            failing_as("the save failed"),
+            _sole_saver({pid, *job.users}),
+            draft(destination) as result,
+            criu_session(program) as session,
+        ):
+            job.save(result, session, leave_running=leave_running, timeout=timeout)
+    except CheckpointError as error:
+        if job.published is None:
+            raise
+        raise CheckpointError(f"the checkpoint in {destination} is complete, but {error}") from None
+    assert job.published is not None
+    return job.published
 
-            def publish() -> None:
-                pids = list(processes.tree(pid))
-                # CRIU would take the memory of a newcomer for the process's own.
-                if buffers and (late := device.users([each for each in pids if each not in users])):
-                    raise CheckpointError(f"process {late[0]} began to use a GPU during the save; try again")
-                manifest = Manifest(
-                    created=datetime.now(UTC),
-                    machine=Machine.here(),
-                    criu=version,
-                    processes=tuple(processes.describe(each, uses_gpu=each in users) for each in pids),
-                    shell_job=shell_job,
-                    streams=outside.outputs,
-                    terminal=outside.terminal,
-                    engine=name,
-                    engine_state=msgspec.Raw(usage.state),
-                    gpus=tuple(usage.gpus),
-                    buffers=buffers,
-                    files=(*files, *_describe_images(result.path)),
-                )
-                result.publish(manifest)
-                published.append(manifest)
 
-            session.dump(
-                pid,
-                result.path / HOST,
+class _Job:
+    def __init__(self, pid: int, engine_name: str | None, engine: Engine, users: list[int]) -> None:
+        self._pid, self._engine_name, self._engine = pid, engine_name, engine
+        self.users = users
+        self.published: Manifest | None = None
+
+    def save(self, result: Draft, criu: Criu, *, leave_running: bool, timeout: float) -> None:
+        criu.keeper.defer(result.discard)
+        version = criu.start(self._engine.plugin())
+        if self._engine_name:
+            criu.keeper.defer(partial(_resume, self._engine_name, self.users))
+        usage = self._engine.quiesce(self.users, timeout)
+        buffers, files = _write_buffers(self._engine, usage.allocations, result.path)
+        outside = streams.survey(list(processes.tree(self._pid)))
+        shell_job = outside.terminal or os.getsid(self._pid) != self._pid
+
+        def publish() -> None:
+            manifest = Manifest(
+                created=datetime.now(UTC),
+                machine=Machine.here(),
+                criu=version,
+                processes=self._processes(lends_memory=bool(buffers)),
                 shell_job=shell_job,
-                external=streams.external_sockets(outside),
-                leave_running=leave_running,
-                timeout=math.ceil(timeout),
-                while_frozen=publish,
+                streams=outside.outputs,
+                terminal=outside.terminal,
+                engine=self._engine_name,
+                engine_state=msgspec.Raw(usage.state),
+                gpus=tuple(usage.gpus),
+                buffers=buffers,
+                files=(*files, *_describe_images(result.path)),
             )
-    return published[0]
+            result.publish(manifest)
+            self.published = manifest
+
+        criu.dump(
+            self._pid,
+            result.path / HOST,
+            shell_job=shell_job,
+            external=streams.external_sockets(outside),
+            leave_running=leave_running,
+            timeout=math.ceil(timeout),
+            while_frozen=publish,
+        )
+
+    def _processes(self, *, lends_memory: bool) -> tuple[Process, ...]:
+        """The frozen tree."""
+        pids = list(processes.tree(self._pid))
+        # CRIU refuses a driver's device files, but would take lent memory for the process's own.
+        if lends_memory and (late := self._engine.users([pid for pid in pids if pid not in self.users])):
+            raise CheckpointError(f"process {late[0]} began to use a GPU during the save; try again")
+        return tuple(processes.describe(pid, uses_gpu=pid in self.users) for pid in pids)
 
 
 def _find_engine(pids: Sequence[int], wanted: str | None) -> tuple[str | None, Engine, list[int]]:

@@ -13,7 +13,7 @@ from agent.checkpoint.errors import failing_as
 from agent.checkpoint.manifest import Gpu
 from agent.checkpoint.reporting import reported
 from fakes.gpu import job, server
-from fakes.gpu.wire import socket_path
+from fakes.gpu.wire import VARIABLE, socket_path
 from gpuplane.cli.streams import fail
 
 _MOST_MIB = 2**24
@@ -72,6 +72,7 @@ def sample_job(
     plan = job.Plan(
         host_mib, device_mib, sparse_mib, gpus, processes, steps, pace, seed, hold and hold.absolute()
     )
+    os.environ[VARIABLE] = str(socket_path())
     # So that it can be restored where this directory is missing.
     os.chdir("/")
     with reported():

@@ -86,16 +86,20 @@ class Driver:
         with suppress(ProcessLookupError):
             signal.pidfd_send_signal(context.pidfd, DOORBELL)
 
-    def wait_until_obeyed(self, pids: list[int], timeout: float) -> None:
+    def order_and_wait(self, pids: list[int], timeout: float, *, parked: bool) -> None:
+        contexts = {pid: self.context(pid) for pid in pids}
+        for pid in pids:
+            self.order(pid, parked=parked)
+
         def late() -> list[int]:
-            return [pid for pid in pids if self.context(pid).obeyed != self.context(pid).ordered]
+            return [pid for pid, context in contexts.items() if context.obeyed != context.ordered]
 
         def settled() -> bool:
-            if ended := [pid for pid in pids if pid not in self._contexts]:
+            if ended := [pid for pid in late() if pid not in self._contexts]:
                 raise GpuError(f"process {ended[0]} has ended")
             return not late()
 
-        if not self.changed.wait_for(settled, min(timeout, threading.TIMEOUT_MAX)):
+        if not self.changed.wait_for(settled, timeout):
             raise GpuError(f"process {late()[0]} did not answer the fake GPU within {timeout:g} s")
 
     def status(self) -> Message:

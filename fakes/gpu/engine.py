@@ -85,5 +85,4 @@ class _Restoration:
         self._pids = list(pids.values())
 
     def resume(self, log: str) -> None:
-        self._connection.call("unpark", pids=self._pids)
-        self._connection.call("wait", pids=self._pids, timeout=_REMAP_SECONDS)
+        self._connection.call("start", pids=self._pids, timeout=_REMAP_SECONDS)

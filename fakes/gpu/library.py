@@ -59,8 +59,13 @@ class Context:
         try:
             while True:
                 signal.sigwait([DOORBELL])
+                if not self._parked:
+                    self._acquire()
                 while not self._obey():
                     pass
+                # Only now, so that the GPU hears of it before a job that was nearly done can end.
+                if not self._parked:
+                    self._busy.release()
         except GpuError as error:
             print(f"error: {error}", file=sys.stderr, flush=True)
             # The main thread may be waiting for memory that will never come back.
@@ -70,13 +75,11 @@ class Context:
         with Connection(self._path) as connection:
             orders = connection.call("orders")
             if orders["parked"] and not self._parked:
-                self._acquire()
                 for memory in self._maps.values():
                     memory.close()
             elif self._parked and not orders["parked"]:
                 for handle in self._maps:
                     self._map(connection, handle)
-                self._busy.release()
             self._parked = orders["parked"]
             # A ring that was left pending would have us connect again in the middle of a dump.
             if signal.sigtimedwait([DOORBELL], 0):

@@ -72,7 +72,7 @@ class _Session:
         with self._driver.changed:
             for memory in self._unbound.values():
                 self._driver.free(memory)
-            # Only now, since CRIU cannot dump a process that still has this connection.
+            # Parked only now, since CRIU cannot dump a process that still has this connection.
             if self._obeyed is not None:
                 with suppress(GpuError):
                     self._driver.context(self._peer).obeyed = self._obeyed
@@ -104,14 +104,17 @@ class _Session:
         return {"parked": context.parked, "number": context.ordered}
 
     def on_obeyed(self, number: int) -> None:
-        self._obeyed = number
+        context = self._driver.context(self._peer)
+        if context.parked:
+            self._obeyed = number
+        else:
+            context.obeyed = number
+            self._driver.changed.notify_all()
 
     # The engine's operations.
 
     def on_park(self, pids: list[int], timeout: float) -> None:
-        for pid in pids:
-            self._driver.order(pid, parked=True)
-        self._driver.wait_until_obeyed(pids, timeout)
+        self._driver.order_and_wait(pids, timeout, parked=True)
 
     def on_buffers(self, pid: int) -> Message:
         buffers = self._driver.context(pid).buffers
@@ -125,9 +128,6 @@ class _Session:
             if pid in pids and self._driver.context(pid).parked:
                 self._driver.order(pid, parked=False)
 
-    def on_wait(self, pids: list[int], timeout: float) -> None:
-        self._driver.wait_until_obeyed(pids, timeout)
-
     def on_create(self, pid: int, handle: int, gpu: str, size: int) -> Message:
         memory = self._unbound[pid, handle] = self._driver.allocate(gpu, size)
         return {"fd": memory.descriptor}
@@ -138,3 +138,6 @@ class _Session:
         for owner, handle in list(self._unbound):
             if owner == saved:
                 context.buffers[handle] = self._unbound.pop((owner, handle))
+
+    def on_start(self, pids: list[int], timeout: float) -> None:
+        self._driver.order_and_wait(pids, timeout, parked=False)

@@ -8,7 +8,8 @@ Every method raises `CheckpointError`, with the reason in a user's words.
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from importlib.metadata import entry_points
+from functools import cache
+from importlib.metadata import EntryPoints, entry_points
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -92,13 +93,19 @@ class Engine(Protocol):
         """Memory that is not bound is freed on exit, or if we die. Once bound, it goes with its process."""
 
 
+@cache
+def _engines() -> EntryPoints:
+    """Each search reads every installed package's metadata."""
+    return entry_points(group=GROUP)
+
+
 def engine_names() -> list[str]:
-    return sorted(entry_points(group=GROUP).names)
+    return sorted(_engines().names)
 
 
 def open_engine(name: str) -> Engine:
     """Engines are entry points, so a restore imports only its own. Opening one touches no driver yet."""
-    known = entry_points(group=GROUP)
+    known = _engines()
     if name not in known.names:
         raise BadInput(f"{name!r} is no device engine; there are {', '.join(sorted(known.names))}")
     make: Callable[[], Engine] = known[name].load()

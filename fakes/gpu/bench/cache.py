@@ -4,11 +4,14 @@ import ctypes
 import mmap
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from agent.checkpoint.errors import BadInput, CheckpointError
 
 _TOLERANCE = 0.01
+# A virtual machine may hand its cache back to its host at any time.
+_ATTEMPTS = 10
 
 
 def evict(files: Sequence[Path]) -> None:
@@ -21,12 +24,25 @@ def evict(files: Sequence[Path]) -> None:
 
 def load(files: Sequence[Path]) -> None:
     piece = bytearray(2**20)
-    for path in files:
-        with path.open("rb", buffering=0) as stream:
-            while stream.readinto(piece):
-                pass
-    if cached_share(files) < 1 - _TOLERANCE:
-        raise CheckpointError("the checkpoint does not fit in the page cache; choose a smaller --size-mib")
+    for _ in range(_ATTEMPTS):
+        for path in files:
+            with path.open("rb", buffering=0) as stream:
+                while stream.readinto(piece):
+                    pass
+        if cached_share(files) >= 1 - _TOLERANCE:
+            return
+    raise CheckpointError("the checkpoint does not stay in the page cache; choose a smaller --size-mib")
+
+
+def touch_free_memory(size: int) -> None:
+    """A virtual machine hands free memory back to its host, and pays for each page when it next uses it.
+
+    That would make one restore in a few several times slower, whichever its mode. This pays beforehand.
+    """
+    with mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE) as memory:
+        with suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        memory[:: mmap.PAGESIZE] = bytes(size // mmap.PAGESIZE)
 
 
 def cached_share(files: Sequence[Path]) -> float:

@@ -30,7 +30,7 @@ def bench(
     size_mib: Annotated[
         int, typer.Option(min=1, max=2**20, help="Of host memory, and again of device memory.")
     ] = 1024,
-    rounds: Annotated[int, typer.Option(min=1, max=1000, help="Pairs of restores from each place.")] = 5,
+    rounds: Annotated[int, typer.Option(min=1, max=1000, help="Pairs of restores from each place.")] = 7,
     directory: Annotated[
         Path, typer.Option("--dir", metavar="DIR", help="On the disk to measure. Nothing is left in it.")
     ] = Path("/var/tmp"),
@@ -53,7 +53,9 @@ def bench(
         _require_room(directory, size_mib)
         with (
             tempfile.TemporaryDirectory(prefix="gpuplane-bench-", dir=directory.absolute()) as folder,
-            Rig(Path(folder), program) as rig,
+            # A socket's path must be short, which --dir need not be.
+            tempfile.TemporaryDirectory(prefix="gpuplane-gpu-") as short,
+            Rig(Path(folder), program, Path(short, "gpu.sock")) as rig,
         ):
             report = measure(rig, size_mib, rounds, console.out)
     if output is Output.JSON:

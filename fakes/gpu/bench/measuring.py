@@ -103,10 +103,13 @@ def measure(rig: Rig, mib: int, rounds: int, progress: Callable[[str], None]) ->
             # In turns, so that neither mode always finds what the other left.
             for sequential in (True, False) if number % 2 else (False, True):
                 prepare(sample.files)
+                # For the job's two memories, and for their files if those are not cached.
+                cache.touch_free_memory((2 if prepare is cache.load else 4) * mib * 2**20)
                 runs[sequential] = sample.restore(*["--sequential"] * sequential)
             pairs.append((runs[True], runs[False]))
         figures.append(_summarise(pairs))
-    return Report("fake", len(os.sched_getaffinity(0)), mib * 2**20, mib * 2**20, *figures, footprints)
+    cached, cold = figures
+    return Report("fake", len(os.sched_getaffinity(0)), mib * 2**20, mib * 2**20, cached, cold, footprints)
 
 
 def _summarise(pairs: Sequence[tuple[_Run, _Run]]) -> Figures:

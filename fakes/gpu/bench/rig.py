@@ -1,10 +1,12 @@
 """Runs the fake GPU, the sample job and the checkpoint commands as a user would, and leaves none behind."""
 
 import os
+import shlex
 import signal
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
@@ -19,9 +21,10 @@ COMMAND = sys.executable, "-m", "gpuplane", "checkpoint"
 class Rig:
     """It has one job at a time, which waits before its last step until `finish`."""
 
-    def __init__(self, folder: Path, criu: Path) -> None:
+    def __init__(self, folder: Path, criu: Path, socket: Path | None = None) -> None:
         self.folder = folder
-        self.log, self.hold, self.socket = folder / "job.log", folder / "hold", folder / "gpu.sock"
+        self.log, self.hold = folder / "job.log", folder / "hold"
+        self.socket = socket or folder / "gpu.sock"
         self.environment = {**os.environ, VARIABLE: str(self.socket), "GPUPLANE_CRIU": str(criu)}
 
     def __enter__(self) -> Self:
@@ -47,17 +50,18 @@ class Rig:
         return [pid for pid in ours[1:] if pid not in others]
 
     def start_gpu(self, *options: str) -> int:
-        return self._start(self.folder / "gpu.log", "fake-gpu", *options)
+        return self.start(self.folder / "gpu.log", *COMMAND, "fake-gpu", *options)
 
-    def start_job(self, *options: str) -> int:
+    def start_job(self, *options: str, launcher: Sequence[str] = COMMAND) -> int:
         self.hold.touch()
-        return self._start(self.log, "sample-job", "--hold", str(self.hold), *options)
+        return self.start(self.log, *launcher, "sample-job", "--hold", str(self.hold), *options)
 
-    def _start(self, log: Path, *arguments: str) -> int:
+    def start(self, log: Path, *command: str) -> int:
+        """In a session of its own. Returns once it has printed `ready`."""
         log.write_bytes(b"")
-        pid = os.posix_spawn(
-            COMMAND[0],
-            [*COMMAND, *arguments],
+        pid = os.posix_spawnp(
+            command[0],
+            command,
             self.environment,
             file_actions=[
                 (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
@@ -70,7 +74,7 @@ class Rig:
         )
         while "ready" not in log.read_text():
             if os.waitpid(pid, os.WNOHANG)[0]:
-                raise CheckpointError(f"{arguments[0]} did not start: {log.read_text().strip()}")
+                raise CheckpointError(f"`{shlex.join(command)}` did not start: {log.read_text().strip()}")
             time.sleep(0.01)
         return pid
 
