@@ -19,8 +19,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
-from agent.checkpoint.errors import CheckpointError
+from agent.checkpoint.errors import CheckpointError, Untrusted
 from agent.checkpoint.processes import adopt_orphans, tree
+from agent.checkpoint.trust import resolve
 
 _MESSAGE_BYTES = 2**17
 # For CRIU to see that its job was killed, and to remove its mounts and network locks.
@@ -85,7 +86,7 @@ class Keeper:
 def keeping(*, ours: Sequence[socket.socket]) -> Iterator[Keeper]:
     """Enter it before any thread or GPU driver is started, since it forks. It closes its copies of `ours`."""
     near, far = socket.socketpair(type=socket.SOCK_SEQPACKET)
-    scratch = Path(tempfile.mkdtemp(prefix="gpuplane-criu-"))
+    scratch = Path(tempfile.mkdtemp(prefix="gpuplane-criu-", dir=_temporary_folder()))
     if not (pid := os.fork()):
         for each in (near, *ours):
             each.close()
@@ -103,6 +104,14 @@ def keeping(*, ours: Sequence[socket.socket]) -> Iterator[Keeper]:
             each.close()
         if problems := keeper._finish():
             raise CheckpointError("; and ".join(failure + problems))
+
+
+def _temporary_folder() -> Path:
+    """CRIU loads its plugins from there as root, and under `sudo -E` $TMPDIR is a user's own."""
+    try:
+        return resolve(Path(tempfile.gettempdir()))
+    except Untrusted:
+        return resolve(Path("/tmp"))
 
 
 def _perform(duties: Sequence[Callable[[], None]], scratch: Path) -> list[str]:

@@ -29,6 +29,8 @@ class Lab(Rig):
         self.scratch = folder / "scratch"
         self.scratch.mkdir(exist_ok=True)
         self.environment["TMPDIR"] = str(self.scratch)
+        # Compiling our modules anew for each command would be a quarter of these tests' time.
+        self.environment.pop("PYTHONDONTWRITEBYTECODE", None)
 
     def start_ticking_job(self, *options):
         """Its host side leaves a trace whenever it runs, even without its GPU."""

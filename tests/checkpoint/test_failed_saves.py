@@ -145,6 +145,17 @@ def test_a_criu_that_is_broken_or_too_old_is_named(job, tmp_path, script, reason
     job.require_running()
 
 
+def test_criu_is_given_no_plugin_folder_that_another_user_could_swap(job, tmp_path, monkeypatch):
+    theirs, program = tmp_path / "theirs", tmp_path / "criu"
+    theirs.mkdir()
+    os.chown(theirs, 65534, 65534)
+    monkeypatch.setitem(job.rig.environment, "TMPDIR", str(theirs))
+    program.write_text('#!/bin/sh\necho "$CRIU_LIBS_DIR"\n')
+    program.chmod(0o700)
+    _, errors = job.rig.attempt("save", job.pid, tmp_path / "saved", "--criu", program)
+    assert ": /tmp/gpuplane-criu-" in errors
+
+
 def test_a_job_that_criu_cannot_dump_is_refused_with_crius_reason(job, tmp_path):
     ours, its = socket.socketpair()
     quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
