@@ -26,6 +26,8 @@ class Rig:
         self.log, self.hold = folder / "job.log", folder / "hold"
         self.socket = socket or folder / "gpu.sock"
         self.environment = {**os.environ, VARIABLE: str(self.socket), "GPUPLANE_CRIU": str(criu)}
+        # A keeper that we kill cannot remove its own folder.
+        self.environment["TMPDIR"] = str(folder)
 
     def __enter__(self) -> Self:
         # A restored job is an orphan, and its ids are free again only once it has been waited for.
