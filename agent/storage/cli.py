@@ -302,6 +302,6 @@ def demo(
     """Try the driver with no SAN: create a volume on a file, write, snapshot, restore and verify."""
     _require_root()
     quiet_grpc()
-    from agent.storage.demo import run_demo
+    from agent.storage.demo.run import run_demo
 
-    run_demo(folder)
+    raise typer.Exit(run_demo(folder))

@@ -62,7 +62,7 @@ class Site:
     socket: Path
     place: OnLun | OnFile
     state: Path
-    enter_host: bool
+    enter_host: bool = False
 
 
 def run(

@@ -1,0 +1,1 @@
+"""`gpuplane csi demo`: the driver on a file, called as Kubernetes would call it."""
