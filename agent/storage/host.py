@@ -8,7 +8,7 @@ import subprocess
 from collections.abc import Awaitable, Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import BinaryIO, TypeVar
 
 T = TypeVar("T")
 Argument = str | int | Path
@@ -28,6 +28,8 @@ done
 echo 0 2>/dev/null >/proc/self/oom_score_adj
 exec "$@"
 """
+# LVM closes every descriptor that it inherits, so a shell stays beside the program to hold them.
+_KEEPER = ("sh", "-c", '"$@"; exit $?', "sh")
 
 
 class HostError(Exception):
@@ -83,7 +85,7 @@ class Host:
         """Its standard output. `stdin` is text, or a descriptor to read.
 
         It is killed at the deadline. It also ends with the driver's Pod and when the caller is cancelled,
-        unless it is `lasting`. It inherits the descriptors in `keep`, and holds their locks until it ends.
+        unless it is `lasting`. The descriptors in `keep` stay open, with their locks, until it ends.
         """
         command = [program, *map(str, arguments)]
         running = self._run(command, timeout, stdin, ok, environment, keep, lasting)
@@ -101,34 +103,35 @@ class Host:
     ) -> str:
         program = command[0]
         leave = ["sh", "-c", _LEAVE_CGROUPS, "sh"] if lasting and self._enter else []
-        whole = [*self._enter, *leave, *command]
-        try:
-            process = await asyncio.create_subprocess_exec(
-                *whole,
-                stdin=stdin if isinstance(stdin, int) else subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                env={**self._environment, **(environment or {})},
-                pass_fds=keep,
-                start_new_session=True,
-            )
-        except FileNotFoundError:
-            raise ProgramMissing(whole[0]) from None
-        try:
-            async with asyncio.timeout(timeout):
-                output, errors = await process.communicate(None if isinstance(stdin, int) else stdin.encode())
-        except TimeoutError:
-            raise ProgramTimedOut(f"`{shlex.join(command)}` did not finish in {timeout:g} s") from None
-        finally:
-            if process.returncode is None:
-                await _kill(process)
-        status = await process.wait()
+        whole = [*self._enter, *leave, *(_KEEPER if keep else ()), *command]
+        # Not pipes: a program that outlives the driver would die of SIGPIPE, half way through its work.
+        with _memory_file() as output, _memory_file() as errors:
+            try:
+                process = await asyncio.create_subprocess_exec(
+                    *whole,
+                    stdin=stdin if isinstance(stdin, int) else subprocess.PIPE,
+                    stdout=output,
+                    stderr=errors,
+                    env={**self._environment, **(environment or {})},
+                    pass_fds=keep,
+                    start_new_session=True,
+                )
+            except FileNotFoundError:
+                raise ProgramMissing(whole[0]) from None
+            try:
+                async with asyncio.timeout(timeout):
+                    await process.communicate(None if isinstance(stdin, int) else stdin.encode())
+            except TimeoutError:
+                raise ProgramTimedOut(f"`{shlex.join(command)}` did not finish in {timeout:g} s") from None
+            finally:
+                if process.returncode is None:
+                    await _kill(process)
+            status, stdout, stderr = await process.wait(), _text(output), _text(errors)
         if status == _NOT_FOUND and program != "sh" and not await self.has(program):
             raise ProgramMissing(program)
         if status not in ok:
-            stdout, stderr = output.decode(errors="replace"), errors.decode(errors="replace")
             raise ProgramFailed(shlex.join(command), status, stdout, stderr)
-        return output.decode(errors="replace")
+        return stdout
 
     async def has(self, program: str) -> bool:
         return bool(await self.run("sh", "-c", 'command -v "$0"', program, ok=(0, 1, _NOT_FOUND)))
@@ -156,6 +159,15 @@ async def to_the_end(work: Awaitable[T]) -> T:
     if cancelled:
         raise cancelled from (None if task.cancelled() else task.exception())
     return task.result()
+
+
+def _memory_file() -> BinaryIO:
+    return os.fdopen(os.memfd_create("output"), "rb")
+
+
+def _text(file: BinaryIO) -> str:
+    file.seek(0)
+    return file.read().decode(errors="replace")
 
 
 async def _kill(process: asyncio.subprocess.Process) -> None:

@@ -58,7 +58,7 @@ class FileBackend:
         """`capacity` applies if the file has to be made. Backends with one `identity` are one host."""
         if not EXTENT <= capacity <= MAX_CAPACITY:
             raise Unusable(f"a volume group in a file holds from 4 MiB to 256 GiB, not {capacity} bytes")
-        _private(file).mkdir(parents=True, exist_ok=True)
+        _make_private(file)
         locks = Locks(_private(file) / "locks")
         async with locks.holding(_ALLOCATION) as lock:
             if not await asyncio.to_thread(file.exists):
@@ -192,12 +192,22 @@ async def _make(host: Host, file: Path, capacity: int, lock: int) -> None:
 def _lvm(host: Host, file: Path, whole: Path) -> Lvm:
     """It neither reads nor writes the machine's own LVM settings, locks, hints and backups."""
     private = _private(file)
+    quoted = str(private).replace("\\", "\\\\").replace('"', '\\"')
     settings = (
-        f'global/locking_dir="{private}"',
+        f'global/locking_dir="{quoted}"',
         *("global/activation=0", "global/notify_dbus=0", "backup/backup=0", 'devices/hints="none"'),
         *("devices/obtain_device_list_from_udev=0", "devices/multipath_component_detection=0"),
     )
     return Lvm(host, GROUP, [whole], settings=settings, environment={"LVM_SYSTEM_DIR": str(private)})
+
+
+def _make_private(file: Path) -> None:
+    if file.exists() and not file.is_file():
+        raise Unusable(f"{file} is not a regular file: name a new file")
+    try:
+        _private(file).mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise Unusable(f"cannot make {_private(file)}: {error.strerror}") from error
 
 
 def _private(file: Path) -> Path:
