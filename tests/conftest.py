@@ -18,6 +18,7 @@ from simulator.loop import run_virtually
 from tests.support.cluster import Cluster
 from tests.support.opener import Opener
 
+pytest.register_assert_rewrite("tests.storage.lun.contract")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
 
