@@ -1,5 +1,7 @@
 """Which nodes may use a volume."""
 
+from collections.abc import Iterable
+
 from msgspec.structs import replace
 
 from agent.storage.catalog.model import Attachment, Catalog, Export, without
@@ -9,14 +11,15 @@ from agent.storage.errors import AlreadyExists, Invalid, NotFound, WrongState
 MAX_NODES = 2
 
 
-def check_use(export: Export, filesystem: str, attachment: Attachment) -> None:
+def check_uses(export: Export, filesystem: str, uses: Iterable[Attachment]) -> None:
     """Refuses what could never be staged."""
-    if export is Export.VHOST_USER and not attachment.block:
-        raise Invalid(
-            "a vhost-user volume is no device of the node, so it cannot be mounted: use volumeMode Block"
-        )
-    if filesystem and attachment.fs_type not in ("", filesystem):
-        raise Invalid(f"the volume holds {filesystem}, so it cannot be mounted as {attachment.fs_type}")
+    for use in uses:
+        if export is Export.VHOST_USER and not use.block:
+            raise Invalid(
+                "a vhost-user volume is no device of the node, so it cannot be mounted: use volumeMode Block"
+            )
+        if filesystem and use.fs_type not in ("", filesystem):
+            raise Invalid(f"the volume holds {filesystem}, so it cannot be mounted as {use.fs_type}")
 
 
 def attach(catalog: Catalog, volume_id: str, node: str, attachment: Attachment) -> Catalog:
@@ -27,7 +30,7 @@ def attach(catalog: Catalog, volume_id: str, node: str, attachment: Attachment) 
         if volume.attachments[node] != attachment:
             raise AlreadyExists(f"volume {volume_id} is attached to {node} with another capability or mode")
         return catalog
-    check_use(volume.export, volume.contents.filesystem, attachment)
+    check_uses(volume.export, volume.contents.filesystem, [attachment])
     if others := " and ".join(volume.attachments):
         if not all(each.multi_node for each in (attachment, *volume.attachments.values())):
             raise WrongState(

@@ -5,8 +5,19 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from agent.storage.catalog.attaching import check_uses
 from agent.storage.catalog.layers import adopt, collect
-from agent.storage.catalog.model import MAX_DEPTH, Catalog, Contents, Export, Layer, Snapshot, Volume, without
+from agent.storage.catalog.model import (
+    MAX_DEPTH,
+    Attachment,
+    Catalog,
+    Contents,
+    Export,
+    Layer,
+    Snapshot,
+    Volume,
+    without,
+)
 from agent.storage.errors import AlreadyExists, Exhausted, Invalid, OutOfRange, Pending, Stale, WrongState
 
 VOLUME = "vol"
@@ -33,6 +44,11 @@ class SizeRange:
     def admits(self, size: int) -> bool:
         return self.required <= size <= (self.limit or size)
 
+    def at_least(self, smallest: int, reason: str) -> "SizeRange":
+        if 0 < self.limit < smallest:
+            raise OutOfRange(f"{reason} needs {smallest // UNIT} MiB, and the limit is {self.limit} bytes")
+        return SizeRange(max(self.required, smallest), self.limit) if self.required else self
+
     def choose(self, source: int = 0) -> int:
         """The size of a volume that has to hold `source` bytes."""
         wanted = (
@@ -57,6 +73,8 @@ class Order:
     export: Export = Export.AUTO
     from_snapshot: str = ""
     from_volume: str = ""
+    # How it may come to be attached.
+    uses: tuple[Attachment, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -77,6 +95,10 @@ def existing_volume(catalog: Catalog, order: Order) -> Volume | None:
         raise AlreadyExists(f"volume {order.name!r} exists, with export {volume.export}")
     if volume.source != (order.from_snapshot or order.from_volume):
         raise AlreadyExists(f"volume {order.name!r} exists, made from {volume.source or 'no source'}")
+    try:
+        check_uses(volume.export, volume.contents.filesystem, order.uses)
+    except Invalid as reason:
+        raise AlreadyExists(f"volume {order.name!r} exists, and {reason}") from None
     return volume
 
 
@@ -85,10 +107,14 @@ def blanks_for_volume(catalog: Catalog, order: Order) -> list[int]:
     if existing_volume(catalog, order):
         return []
     if order.from_snapshot:
-        return [order.sizes.choose(catalog.snapshot(order.from_snapshot).size)]
+        snapshot = catalog.snapshot(order.from_snapshot)
+        check_uses(order.export, snapshot.contents.filesystem, order.uses)
+        return [order.sizes.choose(snapshot.size)]
     if order.from_volume:
         source = catalog.volume(order.from_volume)
+        check_uses(order.export, source.contents.filesystem, order.uses)
         return [order.sizes.choose(source.size), *_blanks_to_freeze(catalog, source)]
+    check_uses(order.export, "", order.uses)
     return [order.sizes.choose()]
 
 

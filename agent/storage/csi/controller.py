@@ -1,7 +1,7 @@
 """CSI's Controller service."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from google.protobuf.wrappers_pb2 import Int64Value
 
 from agent.storage.catalog import attaching, provisioning
 from agent.storage.catalog.keeper import Keeper
-from agent.storage.catalog.model import Attachment, Catalog, Export, Snapshot, Volume
+from agent.storage.catalog.model import Catalog, Snapshot, Volume
 from agent.storage.csi import csi_pb2 as csi
 from agent.storage.csi import requests
 from agent.storage.csi.arguments import Unsupported, attachment_of, require
@@ -50,13 +50,6 @@ class Controller:
 
     async def create_volume(self, request: csi.CreateVolumeRequest) -> csi.CreateVolumeResponse:
         order = requests.order_of(request)
-        catalog = await self._keeper.read()
-        source = catalog.snapshots.get(order.from_snapshot) or catalog.volumes.get(order.from_volume)
-        # A retry must succeed whatever has become of the source.
-        inherited = (
-            source.contents.filesystem if source and not provisioning.existing_volume(catalog, order) else ""
-        )
-        _check_uses(order.export, inherited, map(attachment_of, request.volume_capabilities))
         return csi.CreateVolumeResponse(volume=_volume(await self._provisioner.create_volume(order)))
 
     async def delete_volume(self, request: csi.DeleteVolumeRequest) -> csi.DeleteVolumeResponse:
@@ -93,7 +86,7 @@ class Controller:
         except Unsupported as reason:
             return csi.ValidateVolumeCapabilitiesResponse(message=str(reason))
         try:
-            _check_uses(volume.export, volume.contents.filesystem, attachments)
+            attaching.check_uses(volume.export, volume.contents.filesystem, attachments)
             requests.check_immutable(request)
             if request.parameters and requests.export_of(request.parameters) != volume.export:
                 raise Invalid(f"the volume's export is {volume.export}")
@@ -119,17 +112,16 @@ class Controller:
         """Volumes are thin, so one may be larger than all that is free."""
         export = requests.export_of(request.parameters)
         try:
-            # The provisioner sidecar sends one with no access mode, which says nothing.
+            # Some provisioner sidecars send one with no access mode, which says nothing.
             stated = [each for each in request.volume_capabilities if each.access_mode.mode]
-            _check_uses(export, "", map(attachment_of, stated))
+            attaching.check_uses(export, "", map(attachment_of, stated))
         except Invalid:
-            free = 0
-        else:
-            free = await self._provisioner.free()
+            return csi.GetCapacityResponse(available_capacity=0, maximum_volume_size=Int64Value(value=0))
+        free = await self._provisioner.free()
         return csi.GetCapacityResponse(
             available_capacity=free,
             minimum_volume_size=Int64Value(value=provisioning.UNIT),
-            maximum_volume_size=Int64Value(value=provisioning.MAX_SIZE if free else 0),
+            maximum_volume_size=Int64Value(value=self._provisioner.largest_volume(free)),
         )
 
     async def controller_expand_volume(
@@ -141,7 +133,8 @@ class Controller:
             raise Invalid("capacity_range needs required_bytes or limit_bytes")
         if request.HasField("volume_capability"):
             volume = (await self._keeper.read()).volume(request.volume_id)
-            _check_uses(volume.export, volume.contents.filesystem, [attachment_of(request.volume_capability)])
+            use = attachment_of(request.volume_capability)
+            attaching.check_uses(volume.export, volume.contents.filesystem, [use])
         catalog = await self._keeper.change(
             lambda catalog: provisioning.expand(catalog, request.volume_id, sizes)
         )
@@ -155,7 +148,7 @@ class Controller:
         require(request, "source_volume_id")
         requests.check_parameters(request.parameters)
         snapshot = await self._provisioner.create_snapshot(name, request.source_volume_id)
-        return csi.CreateSnapshotResponse(snapshot=_snapshot(snapshot, ready=True))
+        return csi.CreateSnapshotResponse(snapshot=_snapshot(snapshot))
 
     async def delete_snapshot(self, request: csi.DeleteSnapshotRequest) -> csi.DeleteSnapshotResponse:
         require(request, "snapshot_id")
@@ -166,10 +159,8 @@ class Controller:
         catalog = await self._keeper.read()
         ids, token = requests.page_of(request, catalog, provisioning.SNAPSHOT, _matching(catalog, request))
         response = csi.ListSnapshotsResponse(next_token=token)
-        written = catalog.being_written()
         for snapshot in map(catalog.snapshot, ids):
-            ready = written.isdisjoint(catalog.chain(snapshot.layer))
-            response.entries.add(snapshot=_snapshot(snapshot, ready=ready))
+            response.entries.add(snapshot=_snapshot(snapshot))
         return response
 
 
@@ -188,16 +179,15 @@ async def running(host: Host, lun: Lun, *, state: Path, growth: Growth) -> Async
         await asyncio.wait([janitor])
 
 
-def _check_uses(export: Export, filesystem: str, attachments: Iterable[Attachment]) -> None:
-    for attachment in attachments:
-        attaching.check_use(export, filesystem, attachment)
-
-
 def _matching(catalog: Catalog, request: csi.ListSnapshotsRequest) -> list[str]:
+    """CSI forbids listing one that is not cut yet."""
+    written = catalog.being_written()
     return [
         snapshot.id
         for snapshot in catalog.snapshots.values()
-        if request.snapshot_id in ("", snapshot.id) and request.source_volume_id in ("", snapshot.volume)
+        if request.snapshot_id in ("", snapshot.id)
+        and request.source_volume_id in ("", snapshot.volume)
+        and written.isdisjoint(catalog.chain(snapshot.layer))
     ]
 
 
@@ -210,12 +200,12 @@ def _volume(volume: Volume) -> csi.Volume:
     return message
 
 
-def _snapshot(snapshot: Snapshot, *, ready: bool) -> csi.Snapshot:
+def _snapshot(snapshot: Snapshot) -> csi.Snapshot:
     message = csi.Snapshot(
         snapshot_id=snapshot.id,
         source_volume_id=snapshot.volume,
         size_bytes=snapshot.size,
-        ready_to_use=ready,
+        ready_to_use=True,
     )
     message.creation_time.FromNanoseconds(snapshot.created_ns)
     return message

@@ -2,19 +2,21 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from bisect import bisect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from weakref import WeakValueDictionary
 
 from agent.storage.catalog import provisioning
 from agent.storage.catalog.keeper import Keeper
 from agent.storage.catalog.model import Catalog, Snapshot, Volume
-from agent.storage.catalog.provisioning import Blank, Order
-from agent.storage.errors import Exhausted, Pending, Stale
-from agent.storage.host import Host
+from agent.storage.catalog.provisioning import MAX_SIZE, UNIT, Blank, Order
+from agent.storage.errors import Exhausted, Pending, Stale, Unavailable
+from agent.storage.host import Host, HostError
 from agent.storage.janitor.drafting import drafts, make_blank
 from agent.storage.janitor.eviction import evict_if_dead
 from agent.storage.janitor.jobs import Jobs
+from agent.storage.lun.errors import LunError, NoSpace, RecordFull, Unusable
 from agent.storage.lun.group import VolumeGroup
 from agent.storage.qsd.growth import Growth
 
@@ -47,29 +49,34 @@ class Provisioner:
     async def free(self) -> int:
         return (await self._group.capacity()).free
 
+    def largest_volume(self, free: int) -> int:
+        return UNIT * bisect(range(UNIT, MAX_SIZE + 1, UNIT), free, key=self._growth.initial)
+
     async def create_volume(self, order: Order) -> Volume:
-        catalog = await self._make(
-            order.from_volume,
-            lambda catalog: provisioning.blanks_for_volume(catalog, order),
-            lambda catalog, blanks: provisioning.create_volume(catalog, order, blanks),
-        )
-        volume = provisioning.existing_volume(catalog, order)
-        assert volume is not None
-        await self._until_frozen(lambda catalog: catalog.chain_of(volume.id)[:-1], sparing=volume.id)
+        with _outcome_left_open():
+            catalog = await self._make(
+                order.from_volume,
+                lambda catalog: provisioning.blanks_for_volume(catalog, order),
+                lambda catalog, blanks: provisioning.create_volume(catalog, order, blanks),
+            )
+            volume = provisioning.existing_volume(catalog, order)
+            assert volume is not None
+            await self._until_frozen(lambda catalog: catalog.chain_of(volume.id)[:-1], sparing=volume.id)
         return volume
 
     async def create_snapshot(self, name: str, volume_id: str) -> Snapshot:
         """Returns once it is cut, as CSI requires: the caller may thaw its application then."""
-        catalog = await self._make(
-            volume_id,
-            lambda catalog: provisioning.blanks_for_snapshot(catalog, name, volume_id),
-            lambda catalog, blanks: provisioning.create_snapshot(
-                catalog, name, volume_id, time.time_ns(), blanks
-            ),
-        )
-        snapshot = provisioning.existing_snapshot(catalog, name, volume_id)
-        assert snapshot is not None
-        await self._until_frozen(lambda catalog: catalog.chain(catalog.snapshot(snapshot.id).layer))
+        with _outcome_left_open():
+            catalog = await self._make(
+                volume_id,
+                lambda catalog: provisioning.blanks_for_snapshot(catalog, name, volume_id),
+                lambda catalog, blanks: provisioning.create_snapshot(
+                    catalog, name, volume_id, time.time_ns(), blanks
+                ),
+            )
+            snapshot = provisioning.existing_snapshot(catalog, name, volume_id)
+            assert snapshot is not None
+            await self._until_frozen(lambda catalog: catalog.chain(catalog.snapshot(snapshot.id).layer))
         return snapshot
 
     async def delete_volume(self, volume_id: str) -> None:
@@ -96,13 +103,15 @@ class Provisioner:
     async def _attempt(
         self, plan: Callable[[Catalog], list[int]], rule: Callable[[Catalog, Sequence[Blank]], Catalog]
     ) -> Catalog:
-        sizes = plan(await self._keeper.read())
-        if not sizes:
+        seen = await self._keeper.read()
+        if not (sizes := plan(seen)):
             return await self._keeper.change(lambda catalog: rule(catalog, []))
         need, free = sum(map(self._growth.initial, sizes)), await self.free()
         if need > free:
+            coming = "; more comes free as deleted layers are wiped" if seen.retired else ""
             raise Exhausted(
-                f"the volume group has {free >> 20} MiB free, and this needs {need >> 20} to start with"
+                f"the volume group has {free // UNIT} MiB free, and this needs {-(-need // UNIT)} "
+                f"to start with{coming}"
             )
         async with self._jobs.start() as job, drafts(self._keeper, job, len(sizes)) as names:
             blanks = [Blank(name, size) for name, size in zip(names, sizes, strict=True)]
@@ -132,3 +141,14 @@ class Provisioner:
                     f"node {late.owner.node} has not frozen volume {late.id} yet, and still holds its lease: "
                     "is the driver running there?"
                 )
+
+
+@contextmanager
+def _outcome_left_open() -> Iterator[None]:
+    """The sidecars take INTERNAL to mean that nothing was made, so they would never delete what was."""
+    try:
+        yield
+    except (NoSpace, RecordFull, Unusable):
+        raise
+    except (LunError, HostError, OSError) as error:
+        raise Unavailable(str(error)) from error

@@ -5,15 +5,17 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from agent.storage.catalog.model import Catalog, Export
-from agent.storage.catalog.provisioning import Order, SizeRange
+from agent.storage.catalog.provisioning import UNIT, Order, SizeRange
 from agent.storage.csi import csi_pb2 as csi
-from agent.storage.csi.arguments import require
+from agent.storage.csi.arguments import attachment_of, require
 from agent.storage.errors import Invalid, Pending
 
 MAX_NAME_BYTES = 128
 _BANNED = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
 # The sidecars add such parameters by themselves: the claim's name, for one.
 _SIDECARS = "csi.storage.k8s.io/"
+# mkfs.xfs refuses less.
+_SMALLEST_XFS = 300 * UNIT
 
 
 def name_of(request: csi.CreateVolumeRequest | csi.CreateSnapshotRequest) -> str:
@@ -57,11 +59,14 @@ def order_of(request: csi.CreateVolumeRequest) -> Order:
     snapshot, volume = source.snapshot.snapshot_id, source.volume.volume_id
     if request.HasField("volume_content_source") and not (snapshot or volume):
         raise Invalid("volume_content_source names neither a snapshot nor a volume")
-    return Order(name, sizes_of(request.capacity_range), export_of(request.parameters), snapshot, volume)
+    uses, sizes = tuple(map(attachment_of, request.volume_capabilities)), sizes_of(request.capacity_range)
+    if any(use.fs_type == "xfs" for use in uses):
+        sizes = sizes.at_least(_SMALLEST_XFS, "xfs")
+    return Order(name, sizes, export_of(request.parameters), snapshot, volume, uses)
 
 
 def page_of(request: Any, catalog: Catalog, kind: str, ids: Iterable[str]) -> tuple[list[str], str]:
-    """Oldest first, with the next token. That is an id, and keeps its place even if it is deleted meanwhile."""
+    """Oldest first, with the next token. That is an id, which keeps its place even once it is deleted."""
     if request.max_entries < 0:
         raise Invalid("max_entries cannot be negative")
     start = catalog.serial_of(request.starting_token, kind) if request.starting_token else 0

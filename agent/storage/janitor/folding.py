@@ -43,14 +43,20 @@ class Folding:
         self._used: dict[str, int] = {}
         self._not_before: dict[Merge | Stream, float] = {}
         self._told: set[Merge | Stream] = set()
+        # Of those that were short of room. Measuring again would take leases, and keep nodes from them.
+        self._needs: dict[Merge | Stream, int] = {}
 
     async def fold_one(self) -> bool:
         """One of those that need no owner. False if none can be done now."""
         catalog = await self._keeper.read()
         folds = [fold for fold in self._due(catalog) if isinstance(fold, Merge) or _is_idle(catalog, fold)]
-        room = await self._room(catalog) if folds else None
+        self._needs = {fold: self._needs[fold] for fold in folds if fold in self._needs}
+        if not folds:
+            return False
+        room = await self._room(catalog)
         for fold in folds:
-            assert room is not None
+            if not room.allows(self._needs.get(fold, 0)):
+                continue
             try:
                 await (self._merge(fold, room) if isinstance(fold, Merge) else self._stream(fold, room))
             except _OVERTAKEN as reason:
@@ -102,8 +108,7 @@ class Folding:
             [top] = await job.share(merge.layers[-1:])
             size = await _virtual_size(self._host, top.device)
             need = min(data, full_size(size))
-            if not room.allows(need):
-                raise NoSpace
+            self._require(merge, room, need)
             chain = await self._share_chain(job, merge)
             async with drafts(self._keeper, job, 1) as [name]:
                 copy = await make_blank(self._host, job, name, size=size, room=need)
@@ -123,8 +128,7 @@ class Folding:
             used = await used_bytes(self._host, head.device)
             # Clusters that crashes have leaked can take an image past its full size.
             need = min(used + data, max(full_size(catalog.volume(stream.volume).size), used + MIN_CHUNK))
-            if not room.allows(need - room.sizes.get(stream.head, 0)):
-                raise NoSpace
+            self._require(stream, room, need - room.sizes.get(stream.head, 0))
             await self._group.extend(stream.head, need)
             await self._copy(job, stream, [*chain, head])
             await self._keeper.change(
@@ -186,6 +190,11 @@ class Folding:
 
     async def _room(self, catalog: Catalog) -> Room:
         return await Room.measure(self._group, catalog, self._growth)
+
+    def _require(self, fold: Merge | Stream, room: Room, more: int) -> None:
+        if not room.allows(more):
+            self._needs[fold] = more
+            raise NoSpace
 
     def _failed(self, fold: Merge | Stream, error: HostError) -> None:
         self._not_before[fold] = time.monotonic() + RETRY_SECONDS

@@ -1,4 +1,4 @@
-"""Brings the LUN into line with the catalog. Each chore starts from what it finds, so a kill loses nothing."""
+"""Brings the LUN into line with the catalog. A chore starts from what it finds, so a kill loses nothing."""
 
 import asyncio
 import logging
@@ -73,7 +73,7 @@ class Janitor:
                 seen = await self._keeper.read()
                 await chore()
                 due = time.monotonic() + seconds
-                while on_change and time.monotonic() < due and await self._keeper.read() == seen:  # noqa: ASYNC110
+                while on_change and time.monotonic() < due and await self._keeper.read() is seen:  # noqa: ASYNC110
                     await asyncio.sleep(POLL_SECONDS)
                 await asyncio.sleep(0 if on_change else seconds)
             except Exception as error:
