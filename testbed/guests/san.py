@@ -1,10 +1,14 @@
 """Sets the guests up as an administrator would a SAN's nodes: sanlock, its watchdog, and a shared group."""
 
 import asyncio
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 
 from testbed.guests.machine import LUN, NAMES
-from testbed.guests.pair import Guest, Pair
+from testbed.guests.pair import Guest, Pair, guest_pair
+from testbed.storage import programs
 from testbed.waiting import eventually
 
 GROUP = "san"
@@ -34,6 +38,17 @@ modprobe -a {modules}
 wdmd -G root -S 0
 sanlock daemon -U root -G root -w {watchdog}
 """
+
+
+@contextmanager
+def ready_pair() -> Iterator[Pair]:
+    """A new one, unless GPUPLANE_GUESTS names the folder of one that `python -m testbed.guests up` keeps."""
+    if folder := os.environ.get("GPUPLANE_GUESTS"):
+        yield Pair(Path(folder))
+        return
+    with guest_pair([programs.root()]) as pair:
+        asyncio.run(start(pair))
+        yield pair
 
 
 async def start(pair: Pair) -> None:
