@@ -2,7 +2,6 @@ import asyncio
 import os
 import signal
 import sys
-from pathlib import Path
 
 import psutil
 import pytest
@@ -37,9 +36,9 @@ def runs(process):
         return False
 
 
-async def test_arguments_stay_text():
+async def test_arguments_stay_text(tmp_path):
     words = ["a b", "$HOME", "'", "*", "; true"]
-    with Path(os.devnull).open() as kept:
+    with (tmp_path / "kept").open("w") as kept:
         assert (await Host().run("printf", r"%s\n", *words, keep=[kept.fileno()])).splitlines() == words
 
 
