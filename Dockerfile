@@ -1,4 +1,5 @@
-# Not Alpine: the agent loads the node's libnvidia-ml.so, which needs glibc.
+# Not Alpine: the agent loads the node's libnvidia-ml.so, which needs glibc. The storage driver runs
+# the node's own programs, through util-linux's nsenter.
 ARG BASE=python:3.11-slim-bookworm
 
 FROM ${BASE} AS build
@@ -11,7 +12,7 @@ RUN python -m venv --without-pip /opt/gpuplane \
 FROM ${BASE}
 COPY --from=build /opt/gpuplane /opt/gpuplane
 ENV PATH=/opt/gpuplane/bin:$PATH
-# A number, so that the kubelet can verify runAsNonRoot. The chart runs the agent alone as root.
+# A number, so that the kubelet can verify runAsNonRoot. The chart runs only the agent and the storage driver as root.
 USER 65532:65532
 ENTRYPOINT ["gpuplane"]
 CMD ["--help"]

@@ -8,7 +8,7 @@ READY := .venv/ready
 # Passed through the environment, so that a path with spaces or quotes stays one word.
 export SCENARIO TRACE
 
-.PHONY: sim up test test-guests lint bench bench-admission bench-fidelity bench-trace bench-health bench-cluster bench-commands bench-storage generate pin clean
+.PHONY: sim up test test-guests lint bench bench-admission bench-fidelity bench-trace bench-health bench-cluster bench-commands bench-storage sweep-storage generate pin clean
 
 sim: $(READY)
 	@$(BIN)/gpuplane sim run "$$SCENARIO"
@@ -21,6 +21,9 @@ test: .venv/ready-dev
 
 test-guests: .venv/ready-dev
 	$(BIN)/pytest -m guest tests/guests
+
+sweep-storage: .venv/ready-dev
+	GPUPLANE_SWEEP=all $(BIN)/pytest -n 2 tests/storage/sweep
 
 lint: .venv/ready-dev
 	$(BIN)/ruff check .

@@ -45,12 +45,12 @@ class LunMetrics:
         promised = sum(volume.size for volume in catalog.volumes.values())
         depth = max((len(catalog.chain_of(volume)) for volume in catalog.volumes), default=0)
         for name, meaning, value in (
-            ("group_size_bytes", "The volume group's size.", capacity.total),
-            ("group_free_bytes", "What thin volumes can still grow into.", capacity.free),
-            ("provisioned_bytes", "The sum of the volumes' sizes, which may exceed the group's.", promised),
-            ("volumes", "Volumes in the catalog.", len(catalog.volumes)),
-            ("snapshots", "Snapshots in the catalog.", len(catalog.snapshots)),
-            ("deepest_chain_layers", "The most layers that any volume has.", depth),
-            ("retired_layers", "Deleted layers that are yet to be wiped and freed.", len(catalog.retired)),
+            ("gpuplane_csi_group_size_bytes", "The volume group's size.", capacity.total),
+            ("gpuplane_csi_group_free_bytes", "What thin volumes can still grow into.", capacity.free),
+            ("gpuplane_csi_provisioned_bytes", "The sum of the volumes' sizes.", promised),
+            ("gpuplane_csi_volumes", "Volumes in the catalog.", len(catalog.volumes)),
+            ("gpuplane_csi_snapshots", "Snapshots in the catalog.", len(catalog.snapshots)),
+            ("gpuplane_csi_deepest_chain_layers", "The most layers that any volume has.", depth),
+            ("gpuplane_csi_retired_layers", "Layers that are yet to be wiped.", len(catalog.retired)),
         ):
-            yield GaugeMetricFamily(f"gpuplane_csi_{name}", meaning, value)
+            yield GaugeMetricFamily(name, meaning, value)

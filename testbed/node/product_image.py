@@ -37,7 +37,10 @@ def product_image(name: str, busybox: Path) -> Image:
     copied.update(item for item in _installed("gpuplane") if ".dist-info/" in item[0])
     for dependency in _closure(project["project"]["dependencies"]):
         copied.update(_installed(dependency))
-    copied.update(_libraries([interpreter, *(path for path in copied.values() if path.suffix == ".so")]))
+    # Debian's base has util-linux. Busybox's nsenter cannot enter a cgroup namespace.
+    copied["/usr/bin/nsenter"] = nsenter = Path("/usr/bin/nsenter")
+    shared = (path for path in copied.values() if path.suffix == ".so")
+    copied.update(_libraries([interpreter, nsenter, *shared]))
 
     module, function = project["project"]["scripts"]["gpuplane"].split(":")
     made: dict[str, str | Link] = {
@@ -50,7 +53,7 @@ def product_image(name: str, busybox: Path) -> Image:
         "User": said["USER"],
         "Entrypoint": json.loads(said["ENTRYPOINT"]),
         "Cmd": json.loads(said["CMD"]),
-        "Env": [f"PATH={_VENV}/bin:/bin", "LANG=C.UTF-8"],
+        "Env": [f"PATH={_VENV}/bin:/usr/bin:/bin", "LANG=C.UTF-8"],
     }
     return Image(name, {**busybox_image(busybox).files, **copied, **made}, config)
 

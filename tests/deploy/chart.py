@@ -59,7 +59,26 @@ EVERYTHING = {
     "monitoring": {
         part: {"enabled": True, "labels": {"release": "1"}} for part in ("podMonitor", "alerts", "dashboard")
     },
+    "csi": {
+        "enabled": True,
+        "volumeGroup": "007",
+        "devices": ["/dev/mapper/a", "/dev/mapper/b"],
+        "requireWatchdog": False,
+        "growth": "64Mi",
+        "allocation": "full",
+        "peerPorts": "2000-2001",
+        "stateDir": "/data/my state/",
+        "kubeletDir": "/data/my kubelet/",
+        "nodeSelector": {"san": "true"},
+        "sidecars": {"registry": "localhost:5000/csi/", "attacher": f"a@sha256:{'0' * 64}"},
+        "storageClass": {"name": "1", "default": True, "fsType": "xfs", "export": "nbd"},
+        "snapshots": {"className": "2", "deletionPolicy": "Retain"},
+        "controller": {"nodeSelector": {"rack": "1"}, "tolerations": [{"operator": "Exists"}]},
+        "node": {"maxUnavailable": "10%", "tolerations": [], "extraEnv": [{"name": "TZ", "value": "UTC"}]},
+    },
 }
+# The least that turns the storage driver on.
+STORAGE = {"csi": {"enabled": True, "volumeGroup": "san", "sidecars": {"registry": "localhost/csi"}}}
 
 
 def or_skip(get, *arguments):
@@ -94,9 +113,8 @@ class Helm:
 
 
 def pod_of(objects, component):
-    return objects["DaemonSet" if component == "agent" else "Deployment", f"gpuplane-{component}"]["spec"][
-        "template"
-    ]
+    kind = "DaemonSet" if component in ("agent", "csi-node") else "Deployment"
+    return objects[kind, f"gpuplane-{component}"]["spec"]["template"]
 
 
 def blocks(page, language):

@@ -26,7 +26,7 @@ from gpuplane.kube.client import Client
 from gpuplane.kube.errors import ApiError
 from simulator.live.installation import Installation
 from testbed.waiting import eventually
-from tests.deploy.chart import CHART, EVERYTHING, blocks, pod_of
+from tests.deploy.chart import CHART, EVERYTHING, STORAGE, blocks, pod_of
 from tests.support import manifests
 from tests.support.cluster import condition
 from tests.support.opener import Opener
@@ -39,7 +39,14 @@ REVIEW = Kind(
     "authorization.k8s.io/v1", "SubjectAccessReview", "subjectaccessreviews", dict, namespaced=False
 )
 # What the optional objects are, beyond Kubernetes' own kinds.
-OTHERS_KINDS = {"Certificate", "Issuer", "NodeFeatureRule", "PodMonitor", "PrometheusRule"}
+OTHERS_KINDS = {
+    "Certificate",
+    "Issuer",
+    "NodeFeatureRule",
+    "PodMonitor",
+    "PrometheusRule",
+    "VolumeSnapshotClass",
+}
 
 
 @pytest.fixture(scope="module")
@@ -85,7 +92,7 @@ def uninstall(plane, *flags, stdin=subprocess.DEVNULL):
     return subprocess.run(command, env=plane.environment(), stdin=stdin, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("values", [None, EVERYTHING], ids=["defaults", "everything"])
+@pytest.mark.parametrize("values", [None, STORAGE, EVERYTHING], ids=["defaults", "storage", "everything"])
 def test_the_server_takes_every_object_with_no_unknown_field(installation, helm, values):
     objects = [
         each for (kind, _), each in helm.objects(values, "default").items() if kind not in OTHERS_KINDS
@@ -99,7 +106,7 @@ async def test_the_pod_security_levels_are_those_documented(client, helm):
     for level in ("restricted", "baseline", "privileged"):
         labels = {"pod-security.kubernetes.io/enforce": level, names.ENABLED_LABEL: "true"}
         await client.create(NAMESPACE, NAMESPACE.manifest(level, metadata={"labels": labels}))
-    objects = helm.objects()
+    objects = helm.objects(STORAGE)
 
     async def refused(spec, level):
         return await refusal(client.create(POD, POD.manifest("p", namespace=level, spec=spec), dry_run=True))
@@ -108,8 +115,9 @@ async def test_the_pod_security_levels_are_those_documented(client, helm):
         pod_of(objects, each)["spec"] for each in ("controller", "webhook", "agent")
     )
     assert await refused(controller, "restricted") == await refused(webhook, "restricted") == ""
-    assert "violates PodSecurity" in await refused(agent, "baseline")
-    assert await refused(agent, "privileged") == ""
+    for spec in (agent, *(pod_of(objects, each)["spec"] for each in ("csi-controller", "csi-node"))):
+        assert "violates PodSecurity" in await refused(spec, "baseline")
+        assert await refused(spec, "privileged") == ""
     controller["containers"][0]["resources"] = {"limits": {f"{names.CLUSTER_PREFIX}shared": 1}}
     assert await refused(controller, "restricted") == ""
 
@@ -154,6 +162,45 @@ async def test_each_role_allows_what_is_documented_and_no_more(client, installat
     }
     for action, allowed in expected.items():
         assert tuple([user for user in users if await may(user, action)]) == allowed, action
+
+
+def test_the_sidecars_may_do_their_work_and_no_more(installation, helm):
+    plane, account = installation.plane, "gpuplane-csi-controller"
+    objects = helm.objects(STORAGE, "default")
+    rbac = yaml.safe_dump_all(o for (kind, name), o in objects.items() if name == account and "Role" in kind)
+    plane.run("kubectl", "create", "-f-", stdin=rbac)
+    expected = {
+        ("create", "", "persistentvolumes"): True,
+        ("patch", "", "persistentvolumeclaims/status"): True,
+        ("patch", "storage.k8s.io", "volumeattachments/status"): True,
+        ("update", "snapshot.storage.k8s.io", "volumesnapshotcontents/status"): True,
+        ("update", "coordination.k8s.io", "leases", "lun-gpu-deckhouse-io"): True,
+        ("update", "coordination.k8s.io", "leases", "gpuplane-controller"): False,
+        ("delete", "", "persistentvolumeclaims"): False,
+        ("get", "", "secrets"): False,
+        ("patch", "", "nodes"): False,
+    }
+
+    def review(verb, group, target, name=""):
+        resource, _, subresource = target.partition("/")
+        asked = {"verb": verb, "group": group, "resource": resource, "subresource": subresource, "name": name}
+        user = f"system:serviceaccount:default:{account}"
+        return REVIEW.manifest(
+            "", spec={"user": user, "resourceAttributes": asked | {"namespace": "default"}}
+        )
+
+    reviews = yaml.safe_dump_all(review(*action) for action in expected)
+    verdicts = plane.run("kubectl", "create", "-f-", "--output=jsonpath={.status.allowed} ", stdin=reviews)
+    plane.run("kubectl", "delete", "-f-", stdin=rbac)
+    assert dict(zip(expected, map(json.loads, verdicts.split()), strict=True)) == expected
+
+
+def test_the_server_takes_the_storage_pages_claims(installation):
+    documents = [each for block in blocks("storage.md", "yaml") for each in yaml.safe_load_all(block)]
+    objects = [each for each in documents if each.get("kind") in ("PersistentVolumeClaim", "StorageClass")]
+    flags = "--dry-run=server", "--validate=strict", "--output=name"
+    created = installation.plane.run("kubectl", "create", *flags, "-f-", stdin=yaml.safe_dump_all(objects))
+    assert len(created.splitlines()) == len(objects) > 0
 
 
 async def test_an_agent_writes_only_its_own_node_in_this_namespace_too(client, installation):

@@ -35,6 +35,10 @@ WELL = {
     'gpuplane_pool_configured{pool="p"}': "1",
     'gpuplane_devices{state="PendingAssignment"}': "0",
     'gpuplane_devices{state="Ready"}': "4",
+    'up{job="gpuplane-csi-node",node="n"}': "1",
+    "gpuplane_csi_group_size_bytes": "1000",
+    "gpuplane_csi_group_free_bytes": "100",
+    'gpuplane_csi_starved_volumes{node="n"}': "0",
 }
 # The one series that changes, or with None goes, and the one alert that must then fire.
 TROUBLES = [
@@ -52,6 +56,10 @@ TROUBLES = [
     ('gpuplane_pool_faulted_devices{pool="p"}', "1", "GpuplanePoolDegraded"),
     ('gpuplane_pool_configured{pool="p"}', "0", "GpuplanePoolNotConfigured"),
     ('gpuplane_devices{state="PendingAssignment"}', "2", "GpuplaneAssignmentsPending"),
+    ('up{job="gpuplane-csi-node",node="n"}', "0", "GpuplaneStorageDriverDown"),
+    ('up{job="gpuplane-csi-controller",node="n"}', "0", "GpuplaneStorageDriverDown"),
+    ("gpuplane_csi_group_free_bytes", "99", "GpuplaneStorageLow"),
+    ('gpuplane_csi_starved_volumes{node="n"}', "1", "GpuplaneVolumeStarved"),
 ]
 
 

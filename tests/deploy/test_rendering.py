@@ -216,6 +216,7 @@ def test_a_bad_value_is_refused_by_name(helm, oldest_helm, flag, named):
 def test_the_docs_values_render_and_every_value_is_documented(helm):
     [example] = blocks("monitoring.md", "yaml")
     assert helm.text(yaml.safe_load(example)) != helm.text()
-    words = set(re.findall(r"\w+", (ROOT / "docs/chart.md").read_text()))
+    pages = [(ROOT / "docs" / page).read_text() for page in ("chart.md", "storage-setup.md")]
+    words = set(re.findall(r"\w+", " ".join(pages)))
     own = {section: keys for section, keys in VALUES.items() if section not in ("settings", "monitoring")}
     assert {key for keys in own.values() for key in keys} <= words

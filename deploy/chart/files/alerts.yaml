@@ -102,3 +102,27 @@ groups:
         annotations:
           summary: GPUs wait to be offered to their pool
           description: "They may wait for Pods to end. To list them: kubectl get gpudevices --field-selector status.state=PendingAssignment"
+
+      - alert: GpuplaneStorageDriverDown
+        expr: up{job=~"gpuplane-csi-(controller|node)"} == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: A Pod of the storage driver does not answer
+          description: Check {{ $labels.job }} on {{ $labels.node }}. While a node's driver is away, its thin volumes are not extended.
+
+      - alert: GpuplaneStorageLow
+        expr: gpuplane_csi_group_free_bytes / gpuplane_csi_group_size_bytes < 0.1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The shared volume group is nine tenths full
+          description: Writers pause once it is full. Grow it with pvresize or vgextend, or delete volumes and snapshots.
+
+      - alert: GpuplaneVolumeStarved
+        expr: gpuplane_csi_starved_volumes > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: A thin volume cannot be extended
+          description: Writers on {{ $labels.node }} are paused, or soon will be. Grow the volume group, or delete volumes and snapshots.

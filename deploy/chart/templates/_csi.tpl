@@ -12,6 +12,16 @@
 {{- end }}
 {{- if or (eq (int .controller.metricsPort) (int .controller.livenessPort)) (eq (int .node.metricsPort) (int .node.livenessPort)) }}
 {{- fail "csi: metricsPort and livenessPort must differ" }}
+{{- end }}
+{{- $first := splitList "-" .peerPorts | first | int }}
+{{- $last := splitList "-" .peerPorts | last | int }}
+{{- if or (gt $first $last) (gt $last 65535) }}
+{{- fail "csi.peerPorts: give FIRST-LAST, in order and up to 65535" }}
+{{- end }}
+{{- range list .node.metricsPort .node.livenessPort }}
+{{- if and (le $first (int .)) (le (int .) $last) }}
+{{- fail "csi.peerPorts must leave out csi.node.metricsPort and csi.node.livenessPort" }}
+{{- end }}
 {{- end -}}
 true
 {{- end }}
