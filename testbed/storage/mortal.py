@@ -1,17 +1,23 @@
-"""Runs `gpuplane`, and kills it at a chosen point: `python -m testbed.storage.mortal FUSE csi node ...`.
+"""Runs `gpuplane` processes that can be killed at a chosen point.
 
 A step is a program, a QMP command or a commit of the catalog that may change something. There is a point
-before each and one after. While the file FUSE exists, the points are counted and appended to FUSE.steps. It
-holds the number of the one to die at, or the start of its name; that name is then written to FUSE.blown.
+before each and one after. While a process's fuse is armed, its points are counted, and it dies at one.
+
+`python -m testbed.storage.mortal` loads the driver once and forks it for each line of its input, since a
+sweep starts thousands. They end with that input.
 """
 
 import functools
+import json
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
+
+from agent.options import quiet_grpc
 
 _READING_PROGRAMS = frozenset(("stat", "blkid", "findmnt", "dumpe2fs", "cat"))
 _READING_VERBS = frozenset(
@@ -20,42 +26,43 @@ _READING_VERBS = frozenset(
 
 
 class Fuse:
-    """The test's end."""
+    """The test and the process each have one, on the same files."""
 
     def __init__(self, file: Path) -> None:
         self.file = file
-        self.steps_file = file.with_name(f"{file.name}.steps")
-        self.blown_file = file.with_name(f"{file.name}.blown")
+        self._points = file.with_name(f"{file.name}.points")
+        self._blown = file.with_name(f"{file.name}.blown")
 
-    def arm(self, point: int | str) -> None:
-        """0 only lists the points."""
-        self.steps_file.write_text("")
-        self.blown_file.unlink(missing_ok=True)
+    def arm(self, number: int) -> None:
+        """Die at that point from now, counted from 1. With 0 the points are only listed."""
+        self._points.write_text("")
         draft = self.file.with_name(f"{self.file.name}.draft")
-        draft.write_text(str(point))
+        draft.write_text(str(number))
         draft.replace(self.file)
 
-    def disarm(self) -> None:
+    def disarm(self) -> list[str]:
+        """The points that were reached while it was armed."""
         self.file.unlink(missing_ok=True)
+        return self._points.read_text().splitlines()
 
-    def steps(self) -> list[str]:
-        return self.steps_file.read_text().splitlines() if self.steps_file.exists() else []
+    def replace(self) -> bool:
+        """Whether it had blown."""
+        blown = self._blown.exists()
+        self._blown.unlink(missing_ok=True)
+        return blown
 
-    def blown(self) -> str | None:
-        return self.blown_file.read_text() if self.blown_file.exists() else None
-
-
-def _pass(fuse: Fuse, point: str) -> None:
-    try:
-        wanted = fuse.file.read_text().strip()
-    except FileNotFoundError:
-        return
-    with fuse.steps_file.open("a") as steps:
-        print(point, file=steps)
-    if len(fuse.steps()) == int(wanted) if wanted.isdigit() else point.startswith(wanted):
-        fuse.disarm()
-        fuse.blown_file.write_text(point)
-        os.kill(os.getpid(), signal.SIGKILL)
+    def reach(self, point: str) -> None:
+        try:
+            fatal = int(self.file.read_text())
+        except FileNotFoundError:
+            return
+        with self._points.open("a") as points:
+            print(point, file=points)
+        if len(self._points.read_text().splitlines()) == fatal:
+            self.disarm()
+            self._blown.touch()
+            print(f"killed {point}", flush=True)
+            os.kill(os.getpid(), signal.SIGKILL)
 
 
 def _wrap(fuse: Fuse, owner: type, method: str, describe: Callable[..., str | None]) -> None:
@@ -65,9 +72,9 @@ def _wrap(fuse: Fuse, owner: type, method: str, describe: Callable[..., str | No
     async def wrapped(self: object, *arguments: Any, **keywords: Any) -> Any:
         if (step := describe(*arguments)) is None:
             return await original(self, *arguments, **keywords)
-        _pass(fuse, f"before {step}")
+        fuse.reach(f"before {step}")
         result = await original(self, *arguments, **keywords)
-        _pass(fuse, f"after {step}")
+        fuse.reach(f"after {step}")
         return result
 
     setattr(owner, method, wrapped)
@@ -95,10 +102,33 @@ def wire(fuse: Fuse) -> None:
     _wrap(fuse, _Transaction, "commit", lambda _: "commit")
 
 
-if __name__ == "__main__":
-    from agent.options import quiet_grpc
+def _become_driver(fuse: str, log: str, arguments: list[str]) -> NoReturn:
     from gpuplane.cli.main import main
 
+    try:
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 1)
+        os.dup2(1, 2)
+        wire(Fuse(Path(fuse)))
+        sys.argv[1:] = arguments
+        main()
+    except BaseException:
+        traceback.print_exc()
+    os._exit(1)
+
+
+def _fork_on_request() -> None:
     quiet_grpc()
-    wire(Fuse(Path(sys.argv.pop(1))))
-    main()
+    import agent.storage.cli
+    import agent.storage.process  # noqa: F401
+
+    os.setsid()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    for line in sys.stdin:
+        print(os.fork() or _become_driver(*json.loads(line)), flush=True)
+    os.killpg(0, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    _fork_on_request()
