@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 
 from prometheus_client.core import GaugeMetricFamily, Metric
 
@@ -12,6 +13,7 @@ from agent.storage.host import HostError
 from agent.storage.lun.errors import LunError
 from agent.storage.lun.group import Capacity
 from agent.storage.lun.opening import Lun
+from agent.storage.node.service import VolumeState
 
 log = logging.getLogger(__name__)
 
@@ -54,3 +56,16 @@ class LunMetrics:
             ("gpuplane_csi_retired_layers", "Layers that are yet to be wiped.", len(catalog.retired)),
         ):
             yield GaugeMetricFamily(name, meaning, value)
+
+
+def node_metrics(volumes: Sequence[VolumeState]) -> Iterator[Metric]:
+    staged = GaugeMetricFamily("gpuplane_csi_staged_volumes", "On this node.", labels=["export", "role"])
+    for labels, count in Counter((v.export, "owner" if v.owned else "peer") for v in volumes).items():
+        staged.add_metric(labels, count)
+    yield staged
+    for name, meaning, counted in (
+        ("gpuplane_csi_starved_volumes", "In need of room that the group lacks.", "short_of_room"),
+        ("gpuplane_csi_paused_volumes", "With a write that has outrun their room.", "paused"),
+        ("gpuplane_csi_troubled_volumes", "With an abnormal volume condition.", "trouble"),
+    ):
+        yield GaugeMetricFamily(name, meaning, sum(bool(getattr(volume, counted)) for volume in volumes))

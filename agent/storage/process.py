@@ -93,7 +93,7 @@ async def serve_node(status: Status, site: Site, options: NodeOptions) -> None:
             host, lun = await _open(site, requirements.NODE)
             served = await stack.enter_async_context(service.running(host, lun, options))
             await stack.enter_async_context(serving(site.socket, Identity(Keeper(lun.store)), served))
-        status.collect(lambda: node_metrics(served))
+        status.collect(lambda: node_metrics(served.volumes()))
         await _watch_the_lun(status, site, lun)
 
 

@@ -17,13 +17,15 @@ _Mode = csi.VolumeCapability.AccessMode
 class Claim:
     id: str
     block: bool = False
+    single_node: bool = False
+    """Even in block mode."""
 
     @property
     def capability(self) -> csi.VolumeCapability:
+        shared = self.block and not self.single_node
+        mode = _Mode(mode=_Mode.MULTI_NODE_MULTI_WRITER if shared else _Mode.SINGLE_NODE_WRITER)
         if self.block:
-            mode = _Mode(mode=_Mode.MULTI_NODE_MULTI_WRITER)
             return csi.VolumeCapability(block=csi.VolumeCapability.BlockVolume(), access_mode=mode)
-        mode = _Mode(mode=_Mode.SINGLE_NODE_WRITER)
         return csi.VolumeCapability(mount=csi.VolumeCapability.MountVolume(), access_mode=mode)
 
 
