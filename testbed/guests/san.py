@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from testbed.guests.image import compile_checkout
 from testbed.guests.machine import LUN, NAMES
 from testbed.guests.pair import Guest, Pair, guest_pair
 from testbed.storage import programs
@@ -44,6 +45,7 @@ sanlock daemon -U root -G root -w {watchdog}
 def ready_pair() -> Iterator[Pair]:
     """A new one, unless GPUPLANE_GUESTS names the folder of one that `python -m testbed.guests up` keeps."""
     if folder := os.environ.get("GPUPLANE_GUESTS"):
+        compile_checkout()
         yield Pair(Path(folder))
         return
     with guest_pair([programs.root()]) as pair:

@@ -44,6 +44,8 @@ class Emulator:
                 stdout=log,
                 stderr=log,
                 pass_fds=passed,
+                # Linux may share a busy machine out by session, and then two guests would have one share.
+                start_new_session=True,
             )
         self._channel = Channel(*await asyncio.open_unix_connection(sock=line))
         self._life = asyncio.create_task(_live(self._process, self._channel, events))
