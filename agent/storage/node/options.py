@@ -31,3 +31,5 @@ class NodeOptions:
     growth: Growth = field(default_factory=Growth)
     poll_seconds: float = 0.25
     """How often the catalog's header is read."""
+    patience_seconds: float = 30.0
+    """How long a call waits for a lease, or for the owner to serve this node. A retry takes up the wait."""

@@ -17,6 +17,7 @@ _DEVICE = "d-"
 _L2_CACHE = 256 * MIB
 # Other hosts write to the LUN, so this host's page cache is never trusted: not only while two are attached.
 _DIRECT = {"direct": True}
+_KEEPS_DISCARDED_SINCE = (8, 1)
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,11 @@ async def beneath_top(daemon: Daemon) -> str | None:
     return top["parent"]["node-name"] if top else None
 
 
-async def open_layers(daemon: Daemon) -> list[str]:
-    return sorted(name.removeprefix(_DEVICE) for name in await nodes(daemon) if name.startswith(_DEVICE))
+async def has_chain(daemon: Daemon) -> bool:
+    """Whether it serves from layers, and so may write to the LUN."""
+    # A stream puts a filter of its own between the top and the head.
+    present = await nodes(daemon)
+    return TOP in present and any(name.startswith(_IMAGE) for name in present)
 
 
 async def open_chain(daemon: Daemon, chain: Sequence[Image]) -> None:
@@ -56,7 +60,7 @@ async def open_chain(daemon: Daemon, chain: Sequence[Image]) -> None:
     wanted = []
     below: str | None = None
     for image in chain:
-        options = _image_options(image.name, below, writable=image is chain[-1])
+        options = _image_options(image.name, below, writable=image is chain[-1]) | _discarding(daemon)
         if _DEVICE + image.name not in present:
             await daemon.call("blockdev-add", _device_options(image))
         if image_node(image.name) not in present:
@@ -69,7 +73,7 @@ async def open_chain(daemon: Daemon, chain: Sequence[Image]) -> None:
     else:
         await daemon.call("blockdev-reopen", {"options": wanted[::-1]})
         await daemon.call("blockdev-add", _top_options(head))
-    await close_layers(daemon, keep=[image.name for image in chain])
+    await _close_layers(daemon, keep=[image.name for image in chain])
 
 
 async def serve_from(daemon: Daemon, node: str) -> None:
@@ -80,7 +84,7 @@ async def serve_from(daemon: Daemon, node: str) -> None:
         await daemon.call("blockdev-add", _top_options(node))
 
 
-async def close_layers(daemon: Daemon, *, keep: Sequence[str] = ()) -> None:
+async def _close_layers(daemon: Daemon, *, keep: Sequence[str] = ()) -> None:
     present = await nodes(daemon)
     images = [name for name in present if name.startswith(_IMAGE) and name[len(_IMAGE) :] not in keep]
     for name in sorted(images, key=lambda name: -present[name]["backing_file_depth"]):
@@ -91,7 +95,10 @@ async def close_layers(daemon: Daemon, *, keep: Sequence[str] = ()) -> None:
 
 
 async def flush(daemon: Daemon) -> None:
-    """QMP has no command for it, but a reopen flushes, and unlike a close it reports a failure."""
+    """QMP has no command for it, but a reopen flushes, and unlike a close it reports a failure.
+
+    It reaches the head only while a writable export exists.
+    """
     if node := await beneath_top(daemon):
         await serve_from(daemon, node)
 
@@ -100,7 +107,7 @@ async def close_chain(daemon: Daemon) -> None:
     """Once the exports are gone."""
     if TOP in await nodes(daemon):
         await daemon.call("blockdev-del", {"node-name": TOP})
-    await close_layers(daemon)
+    await _close_layers(daemon)
 
 
 async def size_of(daemon: Daemon, node: str = TOP) -> int:
@@ -150,7 +157,13 @@ def _image_options(layer: str, backing: str | None, *, writable: bool) -> dict[s
         "read-only": not writable,
         "cache": _DIRECT,
         "l2-cache-size": _L2_CACHE,
-        "discard": "unmap",
-        # A discarded cluster keeps its place. Freed ones fragment an image until it outgrows `full_size`.
-        "discard-no-unref": True,
+        # A miss reads, and a first write to a place rewrites, this much and not a whole cluster.
+        "l2-cache-entry-size": 4096,
     }
+
+
+def _discarding(daemon: Daemon) -> dict[str, object]:
+    """A discarded cluster keeps its place. Freed ones fragment an image until it outgrows `full_size`."""
+    if daemon.version < _KEEPS_DISCARDED_SINCE:
+        return {"discard": "ignore"}
+    return {"discard": "unmap", "discard-no-unref": True}

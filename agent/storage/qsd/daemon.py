@@ -49,12 +49,12 @@ class Daemon:
             return running
         if not await host.has(PROGRAM):
             raise ProgramMissing(PROGRAM)
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # noqa: ASYNC240
         # The daemon locks its pid file only after it has replaced the socket, too late to keep a twin out.
         # TMPDIR is where VDUSE logs the requests in flight, for a successor to finish.
         pid = await host.start_daemon(
             *("env", "-C", folder, f"TMPDIR={folder}", "flock", "--nonblock", "--no-fork", "lock", PROGRAM),
-            *("--pidfile", "pid", "--chardev", "socket,id=qmp,path=qmp,server=on,wait=off"),
+            *("--pidfile", folder / "pid", "--chardev", "socket,id=qmp,path=qmp,server=on,wait=off"),
             *("--monitor", "chardev=qmp"),
             log=folder / "log",
         )
@@ -62,6 +62,12 @@ class Daemon:
             return started
         said = (folder / "log").read_text(errors="replace").strip()[-500:]
         raise DaemonError(f"{PROGRAM} ended as it started: {said}")
+
+    @classmethod
+    async def replace(cls, host: Host, folder: Path) -> Self:
+        """A new daemon, once any that ran in the folder can write no more."""
+        await kill(folder)
+        return await cls.start(host, folder)
 
     @classmethod
     async def _connect(cls, folder: Path, starter: int | None) -> Self | None:
@@ -79,6 +85,13 @@ class Daemon:
     @property
     def connected(self) -> bool:
         return self._client.runstate is Runstate.RUNNING
+
+    @property
+    def version(self) -> tuple[int, int]:
+        assert self._client.greeting is not None
+        found = self._client.greeting.QMP.version["qemu"]
+        assert isinstance(found, Mapping)
+        return found["major"], found["minor"]
 
     async def call(self, command: str, arguments: Mapping[str, object] | None = None) -> Any:
         try:
@@ -142,9 +155,8 @@ async def kill(folder: Path) -> None:
 @asynccontextmanager
 async def scratch_daemon(host: Host, folder: Path) -> AsyncIterator[Daemon]:
     """A daemon for one piece of work. It replaces any that a killed driver left in the folder."""
-    await kill(folder)
     try:
-        daemon = await Daemon.start(host, folder)
+        daemon = await Daemon.replace(host, folder)
         try:
             yield daemon
         finally:

@@ -28,7 +28,7 @@ def full_size(size: int) -> int:
 
 
 async def format_layer(host: Host, device: Path, size: int) -> None:
-    """Write an empty image, whatever the device held. Its header names no backing file; it takes under 4 MiB."""
+    """Write an empty image, whatever the device held. It names no backing file, and takes under 4 MiB."""
     shape = f"compat=1.1,cluster_size={CLUSTER},extended_l2=on"
     await host.run("qemu-img", "create", "-q", "-f", "qcow2", "-o", shape, device, size)
     # qemu-img writes through the page cache, and ignores a failure of its last flush.

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from agent.storage.host import Host
-from agent.storage.qsd.chain import close_chain, flush, image_node, open_chain
+from agent.storage.qsd.chain import close_chain, image_node, open_chain
 from agent.storage.qsd.daemon import Daemon, DaemonError, scratch_daemon
 from agent.storage.qsd.images import Image
 
@@ -14,7 +14,7 @@ _JOB = "stream"
 
 
 async def stream(daemon: Daemon, chain: Sequence[Image], count: int) -> None:
-    """Copy the `count` layers beneath the head of the open chain into it, and flush. Writers carry on."""
+    """Copy the `count` layers beneath the open chain's head into it, flush, and close them. I/O goes on."""
     await stop_streaming(daemon)
     job: dict[str, object] = {"job-id": _JOB, "device": image_node(chain[-1].name), "auto-dismiss": False}
     if kept := chain[: -count - 1]:
@@ -23,7 +23,7 @@ async def stream(daemon: Daemon, chain: Sequence[Image], count: int) -> None:
     await daemon.call("block-stream", job)
     if failure := await _conclusion(daemon):
         raise DaemonError(f"copying into layer {chain[-1].name} failed: {failure}")
-    await flush(daemon)
+    await open_chain(daemon, [*kept, chain[-1]])
 
 
 async def stop_streaming(daemon: Daemon) -> None:

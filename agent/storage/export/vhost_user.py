@@ -1,0 +1,33 @@
+"""A socket for a virtual machine's vhost-user-blk device. The node's kernel sees no disk."""
+
+from pathlib import Path
+
+from agent.storage.qsd import exports
+from agent.storage.qsd.daemon import Daemon
+
+SOCKET = "vhost-user.sock"
+_EXPORT = "vhost-user"
+
+
+class VhostUser:
+    def __init__(self, folder: Path, *, writable: bool) -> None:
+        # The Pod gets a folder, in which a new daemon's socket can take the old one's place.
+        self._shown = folder / _EXPORT
+        self._writable = writable
+
+    async def open(self, daemon: Daemon, size: int) -> Path:
+        if _EXPORT not in await exports.listed(daemon):
+            self._shown.mkdir(exist_ok=True)
+            address = {"type": "unix", "path": f"{_EXPORT}/{SOCKET}"}
+            options = {"addr": address, "writable": self._writable, "writethrough": True}
+            await exports.add(daemon, "vhost-user-blk", _EXPORT, options)
+        # For whichever user the Pod runs as. On the node, the folders above keep all but root out.
+        self._shown.chmod(0o755)
+        (self._shown / SOCKET).chmod(0o666)
+        return self._shown
+
+    async def close(self, *, keep: Path | None = None) -> None:
+        """It has no device."""
+
+    async def clear(self) -> None:
+        (self._shown / SOCKET).unlink(missing_ok=True)
