@@ -70,7 +70,8 @@ def run(
 ) -> NoReturn:
     set_up_logs(level, format)
     log.info("gpuplane %s starts", version("gpuplane"))
-    run_work(main, metrics_address)
+    # Not uvloop, which forks the whole process for each program and fails on one that ends at once.
+    run_work(main, metrics_address, new_loop=asyncio.new_event_loop)
 
 
 async def serve_controller(status: Status, site: Site, growth: Growth) -> None:

@@ -61,13 +61,16 @@ def run_process(
 
 
 def run_work(
-    main: Callable[[Status], Work], metrics_address: Address | None, stop_seconds: float = STOP_SECONDS
+    main: Callable[[Status], Work],
+    metrics_address: Address | None,
+    stop_seconds: float = STOP_SECONDS,
+    new_loop: Callable[[], asyncio.AbstractEventLoop] = uvloop.new_event_loop,
 ) -> NoReturn:
     """SIGTERM or SIGINT cancels `main`, which gets `stop_seconds` to wind up. A second signal ends it now.
 
     Exits 0 after a stop, 2 on a `StartError`, and 1 on any other failure.
     """
-    loop = uvloop.new_event_loop()
+    loop = new_loop()
     loop.set_exception_handler(log_loop_error)
     asyncio.set_event_loop(loop)
     task = loop.create_task(_serve(main, metrics_address))
