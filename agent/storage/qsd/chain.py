@@ -62,7 +62,7 @@ async def open_chain(daemon: Daemon, chain: Sequence[Image]) -> None:
     for image in chain:
         options = _image_options(image.name, below, writable=image is chain[-1]) | _discarding(daemon)
         if _DEVICE + image.name not in present:
-            await daemon.call("blockdev-add", _device_options(image))
+            await daemon.call("blockdev-add", device_options(image))
         if image_node(image.name) not in present:
             await daemon.call("blockdev-add", options)
         wanted.append(options)
@@ -136,7 +136,7 @@ def _top_options(node: str) -> dict[str, object]:
     return {"driver": "raw", "node-name": TOP, "file": node, "discard": "unmap", "cache": _DIRECT}
 
 
-def _device_options(image: Image) -> dict[str, object]:
+def device_options(image: Image) -> dict[str, object]:
     return {
         "driver": "host_device",
         "node-name": _DEVICE + image.name,

@@ -1,0 +1,160 @@
+"""fio on a thin volume, and on one with snapshots, beside a raw logical volume through the same export.
+
+The driver makes the first two. Every trial goes to a storage daemon with no page cache before it, since a
+loop device on a FUSE export would have them all measure that cache.
+"""
+
+import asyncio
+import json
+import statistics
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from agent.storage.export.fuse import PREFIX, Fuse
+from agent.storage.host import Host
+from agent.storage.lun.group import Lease
+from agent.storage.lun.opening import open_file
+from agent.storage.qsd import chain, exports
+from agent.storage.qsd.daemon import Daemon
+from agent.storage.qsd.images import Image
+from benchmarks.figure import GIB, MIB, Figure, conclude
+from testbed.storage import programs
+from testbed.storage.drivers import Drivers, launcher
+from testbed.storage.scratch import scratch_folder
+
+SNAPSHOTS = 5
+ROUNDS = 9
+TRIAL_SECONDS = 0.4
+# A volume's first part is written before the first snapshot and then only read. Its second is written.
+PART = 256 * MIB
+SIZE = 2 * PART
+CAPACITY = 8 * GIB
+RAW, THIN, DEEP = VOLUMES = "raw", "thin", "deep"
+EXPORTS = "NBD", "FUSE"
+
+
+class Load(NamedTuple):
+    title: str
+    pattern: str
+    block: int
+    depth: int
+
+    def options(self) -> list[str]:
+        offset = 0 if "read" in self.pattern else PART
+        return [f"--rw={self.pattern}", f"--bs={self.block}", f"--iodepth={self.depth}", f"--offset={offset}"]
+
+
+LOADS = (
+    Load("sequential read", "read", MIB, 4),
+    Load("sequential write", "write", MIB, 4),
+    Load("random read", "randread", 4096, 16),
+    Load("random write", "randwrite", 4096, 16),
+)
+
+
+async def fio(host: Host, *options: str) -> list[float]:
+    """The IOPS of each job."""
+    report = await host.run("fio", "--output-format=json", *options)
+    jobs = json.loads(report[report.index("{") :])["jobs"]
+    return [job["read"]["iops"] + job["write"]["iops"] for job in jobs]
+
+
+def through(export: str, folder: Path) -> list[str]:
+    """`folder` is a daemon's."""
+    if export == "NBD":
+        return ["--ioengine=nbd", f"--uri=nbd+unix:///bench?socket={folder / exports.SOCKET}"]
+    [file] = folder.glob(f"{PREFIX}*")
+    return ["--ioengine=libaio", "--direct=1", f"--filename={file}"]
+
+
+async def fill(host: Host, device: Path, *options: str) -> None:
+    common = "--name=fill", f"--filename={device}", "--end_fsync=1", "--rw=write", "--bs=1M"
+    await fio(host, *common, *options)
+
+
+async def make_volumes(host: Host, file: Path) -> dict[str, Path]:
+    """Their daemons' folders. The driver is gone afterwards, which frees the daemons' monitors."""
+    with launcher(programs.folder()) as started:
+        drivers = Drivers(started, file, ["a"], [f"--file-size={CAPACITY}"], ["--export=fuse"])
+        async with drivers.running():
+            [caller], claims, devices = drivers.callers, {}, {}
+            for name in (THIN, DEEP):
+                claims[name] = replace(await caller.create(name, SIZE, block=True), single_node=True)
+                devices[name] = await caller.open(claims[name])
+                await fill(host, devices[name])
+            for number in range(SNAPSHOTS):
+                await caller.snapshot(str(number), claims[DEEP])
+                # So that a read finds tables to search in each layer, and not an empty one.
+                scattered = "--rw=randwrite", "--bs=4k", "--io_size=1M", f"--randseed={number}"
+                await fill(host, devices[DEEP], *scattered)
+            await fill(host, devices[DEEP], f"--offset={PART}")
+    return {name: file.parent / "a/volumes" / claim.id for name, claim in claims.items()}
+
+
+async def make_raw(host: Host, file: Path) -> Path:
+    folder = file.parent / RAW
+    group = (await open_file(host, file, state=file.parent / "a", capacity=CAPACITY)).group
+    await group.create(RAW, SIZE)
+    daemon = await Daemon.start(host, folder)
+    device = chain.device_options(Image(RAW, await group.activate(RAW, Lease.EXCLUSIVE, RAW)))
+    await daemon.call("blockdev-add", device)
+    await chain.serve_from(daemon, str(device["node-name"]))
+    await fill(host, await Fuse(host, folder, write_through=False).open(daemon, SIZE))
+    await daemon.disconnect()
+    return folder
+
+
+async def serve_over_nbd(folder: Path) -> None:
+    daemon = await Daemon.attach(folder)
+    assert daemon is not None
+    await exports.serve(daemon, "bench")
+    await daemon.disconnect()
+
+
+async def trials(host: Host, folders: dict[str, Path], export: str, load: Load) -> dict[str, list[float]]:
+    """The IOPS of each volume in each round. They take turns to go first."""
+    order = [VOLUMES[(turn + place) % 3] for turn in range(ROUNDS) for place in range(3)]
+    timed = "--stonewall", "--time_based", f"--runtime={TRIAL_SECONDS * 1000:.0f}ms", f"--size={PART}"
+    jobs = [word for name in order for word in (f"--name={name}", *through(export, folders[name]))]
+    found = defaultdict(list)
+    for name, iops in zip(order, await fio(host, *timed, *load.options(), *jobs), strict=True):
+        found[name].append(iops)
+    return found
+
+
+def percent(ours: Sequence[float], theirs: Sequence[float]) -> float:
+    return 100 * statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
+
+
+async def measure(folder: Path) -> list[Figure]:
+    host, file = Host(programs=[programs.folder()]), folder / "lun"
+    folders = await make_volumes(host, file) | {RAW: await make_raw(host, file)}
+    for each in folders.values():
+        await serve_over_nbd(each)
+    figures = []
+    for export in EXPORTS:
+        for load in LOADS:
+            title = f"{export}, {load.title}"
+            print(title, file=sys.stderr)
+            iops = await trials(host, folders, export, load)
+            unit = "MiB/s" if load.block == MIB else "IOPS"
+            figures += [
+                Figure(f"{title}: raw, {unit}", round(statistics.median(iops[RAW]))),
+                Figure("  thin, % of raw", percent(iops[THIN], iops[RAW]), at_least=85),
+                Figure(f"  {SNAPSHOTS} snapshots, % of thin", percent(iops[DEEP], iops[THIN]), at_least=90),
+            ]
+    return figures
+
+
+def main() -> None:
+    with scratch_folder() as folder:
+        figures = asyncio.run(measure(folder))
+    conclude(figures)
+
+
+if __name__ == "__main__":
+    main()
