@@ -1,4 +1,4 @@
-"""format-1.tar.xz is a LUN that the first release wrote. Every release must open it, so it is never remade."""
+"""format-1.tar.xz is a LUN of the first release. Every release must open it, so it is never remade."""
 
 import subprocess
 from pathlib import Path
