@@ -13,7 +13,7 @@ from gpuplane.kube.errors import NotFound
 from simulator.install import create_all
 
 
-async def eventually(condition: Callable[[], Any], *, within: float = 60) -> Any:
+async def eventually(condition: Callable[[], Any], *, within: float = 60, every: float = 0.05) -> Any:
     """The first true result of `condition`, which may be a coroutine function."""
     async with asyncio.timeout(within):
         while True:
@@ -22,7 +22,7 @@ async def eventually(condition: Callable[[], Any], *, within: float = 60) -> Any
                 result = await result
             if result:
                 return result
-            await asyncio.sleep(0.05)
+            await asyncio.sleep(every)
 
 
 async def install_crds(client: Client) -> None:

@@ -69,4 +69,4 @@ async def test_the_link_is_open_only_to_the_key_and_only_while_two_nodes_are_att
     async def closed():
         return not await kernel.listening_ports(a.guest)
 
-    await eventually(closed)
+    await eventually(closed, every=1)

@@ -42,7 +42,7 @@ async def paused_write(guest, device, offset):
     async def refused():
         return writing.done() or await kernel.refusals(guest) > refusals
 
-    await eventually(refused, within=120)
+    await eventually(refused, within=120, every=2)
     assert not writing.done(), writing.result()
     return writing
 

@@ -53,7 +53,7 @@ async def test_a_file_system_is_snapshotted_grown_restored_moved_and_deleted(csi
     async def merged():
         return len(await kernel.open_layers(a.guest)) == 1
 
-    await eventually(merged, within=300)
+    await eventually(merged, within=300, every=2)
     assert await read(a.guest, folder / "file") == after
 
     folder = await csi.move(claim, a, b)
@@ -64,4 +64,4 @@ async def test_a_file_system_is_snapshotted_grown_restored_moved_and_deleted(csi
     async def freed():
         return not await kernel.layers(a.guest)
 
-    await eventually(freed, within=300)
+    await eventually(freed, within=300, every=2)
