@@ -194,15 +194,19 @@ def delete_snapshot(catalog: Catalog, snapshot_id: str) -> Catalog:
     return collect(replace(catalog, snapshots=without(catalog.snapshots, snapshot_id)))
 
 
+def needs_freezing(catalog: Catalog, volume: Volume) -> bool:
+    """An image that is cloned a hundred times, and never written, gets no deeper."""
+    head = catalog.layers[volume.head]
+    return not (head.untouched and head.parent)
+
+
 def _expect(blanks: Sequence[Blank], sizes: list[int]) -> None:
     if [blank.size for blank in blanks] != sizes:
         raise Stale("the source volume was opened or expanded meanwhile")
 
 
 def _blanks_to_freeze(catalog: Catalog, volume: Volume) -> list[int]:
-    head = catalog.layers[volume.head]
-    # So an image that is cloned a hundred times, and never written, gets no deeper.
-    if head.untouched and head.parent:
+    if not needs_freezing(catalog, volume):
         return []
     if volume.owner and volume.owner.chain[-1] != volume.head:
         raise Pending(f"node {volume.owner.node} has not finished the last snapshot or clone of {volume.id}")

@@ -1,6 +1,7 @@
 """Makes volumes and snapshots: first the blank images, then one change of the catalog, then the wait."""
 
 import asyncio
+import logging
 import time
 from bisect import bisect
 from collections.abc import Callable, Iterator, Sequence
@@ -13,12 +14,14 @@ from agent.storage.catalog.model import Catalog, Snapshot, Volume
 from agent.storage.catalog.provisioning import MAX_SIZE, UNIT, Blank, Order
 from agent.storage.errors import Exhausted, Pending, Stale, Unavailable
 from agent.storage.host import Host, HostError
-from agent.storage.janitor.drafting import drafts, make_blank
+from agent.storage.janitor.drafting import drafts, make_blank, trim
 from agent.storage.janitor.eviction import evict_if_dead
-from agent.storage.janitor.jobs import Jobs
-from agent.storage.lun.errors import LunError, NoSpace, RecordFull, Unusable
+from agent.storage.janitor.jobs import Job, Jobs
+from agent.storage.lun.errors import HeldElsewhere, LunError, NoSpace, RecordFull, Unusable
 from agent.storage.lun.group import VolumeGroup
 from agent.storage.qsd.growth import Growth
+
+log = logging.getLogger(__name__)
 
 # How long a call waits for an owner to switch to a new head. A retry takes up the wait.
 PATIENCE_SECONDS = 30.0
@@ -93,15 +96,18 @@ class Provisioner:
     ) -> Catalog:
         async with self._turns.setdefault(source, asyncio.Lock()) if source else asyncio.Lock():
             try:
-                return await self._attempt(plan, rule)
+                return await self._attempt(source, plan, rule)
             except Stale:
                 pass
             except Pending:
                 await self._until_frozen(lambda catalog: catalog.chain_of(source)[:-1])
-            return await self._attempt(plan, rule)
+            return await self._attempt(source, plan, rule)
 
     async def _attempt(
-        self, plan: Callable[[Catalog], list[int]], rule: Callable[[Catalog, Sequence[Blank]], Catalog]
+        self,
+        source: str,
+        plan: Callable[[Catalog], list[int]],
+        rule: Callable[[Catalog, Sequence[Blank]], Catalog],
     ) -> Catalog:
         seen = await self._keeper.read()
         if not (sizes := plan(seen)):
@@ -119,7 +125,20 @@ class Provisioner:
                 room = self._growth.initial(blank.size)
                 await make_blank(self._host, job, blank.name, size=blank.size, room=room)
                 await self._group.deactivate(blank.name, job.name)
+            if source and provisioning.needs_freezing(seen, seen.volume(source)):
+                await self._trim_if_idle(job, seen.volume(source))
             return await self._keeper.change(lambda catalog: rule(catalog, blanks))
+
+    async def _trim_if_idle(self, job: Job, volume: Volume) -> None:
+        """An owner trims the head that it freezes. Failing to costs only room."""
+        if volume.owner or volume.attachments:
+            return
+        try:
+            await trim(self._host, job, volume.head)
+        except HeldElsewhere:
+            pass
+        except (LunError, HostError) as error:
+            log.warning("layer %s keeps its spare room: %s", volume.head, error)
 
     async def _until_frozen(self, layers_of: Callable[[Catalog], Sequence[str]], sparing: str = "") -> None:
         """`sparing` is a volume whose own snapshots are not what the caller waits for."""

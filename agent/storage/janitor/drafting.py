@@ -1,4 +1,4 @@
-"""Makes the LVs of new layers."""
+"""Makes the LVs of new layers, and fits those of finished ones."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -8,7 +8,7 @@ from agent.storage.catalog.keeper import Keeper
 from agent.storage.host import Host
 from agent.storage.janitor.jobs import Job
 from agent.storage.lun.group import Lease
-from agent.storage.qsd.images import Image, format_layer
+from agent.storage.qsd.images import Image, format_layer, used_bytes
 
 
 @asynccontextmanager
@@ -28,3 +28,12 @@ async def make_blank(host: Host, job: Job, name: str, *, size: int, room: int) -
     image = await job.take(name, Lease.EXCLUSIVE)
     await format_layer(host, image.device, size)
     return image
+
+
+async def trim(host: Host, job: Job, name: str) -> None:
+    """Free the room that a layer kept for growing, and give up its lease. Later it may be shared for good."""
+    image = await job.take(name, Lease.EXCLUSIVE)
+    try:
+        await job.group.shrink(name, await used_bytes(host, image.device), job.name)
+    finally:
+        await job.group.deactivate(name, job.name)

@@ -13,7 +13,7 @@ from agent.storage.catalog.merging import Merge, Stream
 from agent.storage.catalog.model import Catalog
 from agent.storage.errors import Stale
 from agent.storage.host import Host, HostError
-from agent.storage.janitor.drafting import drafts, make_blank
+from agent.storage.janitor.drafting import drafts, make_blank, trim
 from agent.storage.janitor.jobs import Job, Jobs
 from agent.storage.janitor.room import Room
 from agent.storage.lun.errors import HeldElsewhere, NoSpace, NoSuchVolume
@@ -113,8 +113,8 @@ class Folding:
             async with drafts(self._keeper, job, 1) as [name]:
                 copy = await make_blank(self._host, job, name, size=size, room=need)
                 await self._copy(job, merge, [*chain, copy])
-                # Owners reopen onto it as soon as they see it.
-                await self._group.deactivate(name, job.name)
+                # First, since owners reopen onto it as soon as they see it.
+                await trim(self._host, job, name)
                 await self._keeper.change(lambda catalog: merging.merged(catalog, merge, name))
 
     async def _stream(self, stream: Stream, room: Room) -> None:

@@ -1,0 +1,126 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from agent.storage.catalog import attaching, merging, owning, provisioning
+from agent.storage.catalog.model import MAX_DEPTH, Attachment, Contents, Link
+from agent.storage.catalog.provisioning import MAX_SIZE, UNIT, SizeRange
+from agent.storage.errors import Exhausted, OutOfRange, Pending, Stale, WrongState
+from tests.storage.catalog.world import MOVABLE, World
+
+sizes = st.just(0) | st.integers(1, 4 * UNIT) | st.integers(1, 2 * MAX_SIZE)
+
+
+@pytest.fixture
+def world():
+    return World()
+
+
+@given(sizes, sizes)
+def test_a_size_is_whole_mib_within_the_range_and_is_refused_only_if_there_is_none(required, slack):
+    limit = required + slack if slack else 0
+    smallest = max(1, -(-required // UNIT)) * UNIT
+    if smallest > min(limit or MAX_SIZE, MAX_SIZE):
+        with pytest.raises(OutOfRange):
+            SizeRange(required, limit).choose()
+    else:
+        size = SizeRange(required, limit).choose()
+        assert size % UNIT == 0 and smallest <= size <= (limit or MAX_SIZE)
+        assert size == smallest or not required
+
+
+def test_the_sixteenth_snapshot_in_a_chain_waits_for_a_deletion_and_its_merge(world):
+    volume, snapshots = world.create(), []
+    for number in range(15):
+        world.touch(volume, number)
+        snapshots.append(world.snapshot(volume))
+    world.touch(volume)
+    with pytest.raises(Exhausted, match=r"limit of 16 layers.* hold 15: delete one$"):
+        world.snapshot(volume)
+
+    world.apply(provisioning.delete_snapshot, snapshots[3])
+    with pytest.raises(Exhausted, match="or wait"):
+        world.snapshot(volume)
+    world.settle()
+
+    assert len(world.read(world.chain(world.snapshot(volume)))) == 15
+
+
+def test_a_volume_that_is_written_and_cloned_without_end_stays_within_the_limit(world):
+    volume, clones = world.create(), []
+    for number in range(3 * MAX_DEPTH):
+        world.touch(volume, value=number)
+        clones.append(world.create(from_volume=volume))
+        world.settle()
+
+    assert [world.read(world.chain(clone)) for clone in clones] == [{0: n} for n in range(len(clones))]
+    assert max(len(world.chain(each)) for each in (volume, *clones)) < merging.CROWDED
+    assert len({world.chain(clone)[0] for clone in clones}) == 1, "the bottom layer is never copied"
+
+
+def test_clones_of_a_volume_that_nobody_writes_add_no_depth_and_cause_no_copying(world):
+    image = world.create()
+    world.touch(image)
+    clones = [world.create(from_volume=image) for _ in range(2 * MAX_DEPTH)]
+
+    assert {len(world.chain(each)) for each in (image, *clones)} == {2}
+    assert merging.folds(world.catalog) == []
+
+
+def test_a_clone_cannot_be_opened_while_its_source_still_writes_beneath_it(world):
+    world.stage(volume := world.create())
+    clone = world.create(from_volume=volume)
+    with pytest.raises(Pending, match="not been frozen"):
+        world.stage(clone)
+
+    world.switch(volume)
+    world.report(volume)
+    world.stage(clone)
+    assert world.catalog.volume(clone).owner.chain == world.chain(clone)
+
+
+def test_two_nodes_share_a_movable_volume_and_a_third_waits(world):
+    volume = world.create()
+    world.apply(owning.register, "c")
+    world.apply(attaching.attach, volume, "a", MOVABLE)
+    with pytest.raises(WrongState, match="ReadWriteMany"):
+        world.apply(attaching.attach, volume, "b", Attachment(block=True))
+    world.apply(attaching.attach, volume, "b", MOVABLE)
+    with pytest.raises(WrongState, match="2 nodes are the limit"):
+        world.apply(attaching.attach, volume, "c", MOVABLE)
+
+    world.apply(attaching.detach, volume, "a")
+    world.apply(attaching.attach, volume, "c", MOVABLE)
+    assert list(world.catalog.volume(volume).attachments) == ["b", "c"]
+
+
+def test_a_replaced_owner_can_change_nothing(world):
+    world.stage(volume := world.create(), "a")
+    world.stage(volume, "b")
+    catalog, chain = world.catalog, world.chain(volume)
+
+    assert owning.release(catalog, volume, "a") == catalog
+    with pytest.raises(Stale):
+        owning.applied(catalog, volume, "a", chain, UNIT)
+    with pytest.raises(Stale):
+        owning.set_link(catalog, volume, "a", Link("b", "host", 1, "key"))
+    with pytest.raises(WrongState, match="not attached"):
+        owning.claim(attaching.detach(catalog, volume, "a"), volume, "a", chain)
+
+
+def test_a_node_that_leased_an_outdated_chain_cannot_claim_it(world):
+    volume = world.create()
+    outdated = world.chain(volume)
+    world.snapshot(volume)
+    world.apply(attaching.attach, volume, "a", MOVABLE)
+    with pytest.raises(Stale):
+        world.apply(owning.claim, volume, "a", outdated)
+
+
+def test_copies_inherit_what_keeps_a_volume_from_being_formatted(world):
+    volume = world.create()
+    world.apply(owning.filesystem_made, volume, "xfs")
+    world.touch(volume)
+    copies = world.create(from_volume=volume), world.create(from_snapshot=world.snapshot(volume))
+
+    assert {world.catalog.volume(copy).contents for copy in copies} == {Contents("xfs", raw=True)}
