@@ -14,11 +14,15 @@ MAX_NODES = 2
 def check_uses(export: Export, filesystem: str, uses: Iterable[Attachment]) -> None:
     """Refuses what could never be staged."""
     for use in uses:
-        if export is Export.VHOST_USER and not use.block:
-            raise Invalid(
-                "a vhost-user volume is no device of the node, so it cannot be mounted: use volumeMode Block"
-            )
-        if filesystem and use.fs_type not in ("", filesystem):
+        if export is Export.VHOST_USER:
+            # The kubelet would attach a loop device to a block target, which fails on a socket.
+            if use.block:
+                raise Invalid(
+                    "a vhost-user volume is a folder with a socket in it: use volumeMode Filesystem"
+                )
+        elif use.multi_node and not use.block:
+            raise Invalid("a file system can be mounted on one node only: use volumeMode Block for two")
+        elif filesystem and use.fs_type not in ("", filesystem):
             raise Invalid(f"the volume holds {filesystem}, so it cannot be mounted as {use.fs_type}")
 
 
@@ -40,10 +44,9 @@ def attach(catalog: Catalog, volume_id: str, node: str, attachment: Attachment) 
             raise WrongState(
                 f"volume {volume_id} is attached to {others}, and {MAX_NODES} nodes are the limit"
             )
+    whole_disk = attachment.block or volume.export is Export.VHOST_USER
     contents = (
-        replace(volume.contents, raw=True)
-        if attachment.block and not attachment.read_only
-        else volume.contents
+        replace(volume.contents, raw=True) if whole_disk and not attachment.read_only else volume.contents
     )
     return catalog.with_volume(
         replace(volume, attachments={**volume.attachments, node: attachment}, contents=contents)

@@ -32,8 +32,6 @@ def attachment_of(capability: VolumeCapability, *, read_only: bool = False) -> A
         raise Invalid("a volume capability needs an access mode, and either block or mount")
     if mode not in _Mode.Mode.values():
         raise Unsupported(f"access mode {mode} is not supported")
-    if access == "mount" and mode in _MULTI_NODE:
-        raise Unsupported("a file system can be mounted on one node only: use volumeMode Block for two")
     fs_type = capability.mount.fs_type
     if fs_type and fs_type not in FILESYSTEMS:
         raise Unsupported(f"file system {fs_type!r} is not supported: use {' or '.join(FILESYSTEMS)}")

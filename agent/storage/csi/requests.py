@@ -60,9 +60,10 @@ def order_of(request: csi.CreateVolumeRequest) -> Order:
     if request.HasField("volume_content_source") and not (snapshot or volume):
         raise Invalid("volume_content_source names neither a snapshot nor a volume")
     uses, sizes = tuple(map(attachment_of, request.volume_capabilities)), sizes_of(request.capacity_range)
-    if any(use.fs_type == "xfs" for use in uses):
+    export = export_of(request.parameters)
+    if export is not Export.VHOST_USER and any(use.fs_type == "xfs" for use in uses):
         sizes = sizes.at_least(_SMALLEST_XFS, "xfs")
-    return Order(name, sizes, export_of(request.parameters), snapshot, volume, uses)
+    return Order(name, sizes, export, snapshot, volume, uses)
 
 
 def page_of(request: Any, catalog: Catalog, kind: str, ids: Iterable[str]) -> tuple[list[str], str]:

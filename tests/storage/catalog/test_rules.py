@@ -2,8 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agent.storage.catalog import attaching, merging, owning, provisioning
-from agent.storage.catalog.model import MAX_DEPTH, Attachment, Contents, Link
+from agent.storage.catalog import attaching, layers, merging, owning, provisioning
+from agent.storage.catalog.merging import Merge, Stream
+from agent.storage.catalog.model import MAX_DEPTH, Attachment, Contents, Export, Link
 from agent.storage.catalog.provisioning import MAX_SIZE, UNIT, SizeRange
 from agent.storage.errors import Exhausted, OutOfRange, Pending, Stale, WrongState
 from tests.storage.catalog.world import MOVABLE, World
@@ -56,6 +57,68 @@ def test_a_volume_that_is_written_and_cloned_without_end_stays_within_the_limit(
     assert [world.read(world.chain(clone)) for clone in clones] == [{0: n} for n in range(len(clones))]
     assert max(len(world.chain(each)) for each in (volume, *clones)) < merging.CROWDED
     assert len({world.chain(clone)[0] for clone in clones}) == 1, "the bottom layer is never copied"
+
+
+@pytest.mark.parametrize("shared", [0, 7, 14])
+def test_at_the_limit_even_a_layer_that_a_clone_shares_is_folded(world, shared):
+    volume, snapshots = world.create(), []
+    for number in range(MAX_DEPTH - 1):
+        world.touch(volume, number)
+        snapshots.append(world.snapshot(volume))
+    world.touch(volume, "last")
+    clone = world.create(from_snapshot=snapshots[shared])
+
+    world.apply(provisioning.delete_snapshot, snapshots[shared])
+    world.settle()
+
+    assert len(world.read(world.chain(world.snapshot(volume)))) == MAX_DEPTH
+    assert list(world.read(world.chain(clone))) == list(range(shared + 1))
+
+
+def test_a_head_that_only_a_stream_has_written_is_frozen_by_a_snapshot(world):
+    volume = world.create()
+    world.snapshot(volume)
+    world.touch(volume)
+    world.apply(provisioning.delete_snapshot, world.snapshot(volume))
+    world.settle()
+
+    assert world.read(world.chain(world.snapshot(volume))) == {0: "data"}
+
+
+def test_a_stream_that_a_merge_has_overtaken_is_called_off_and_skips_nothing(world):
+    volume = world.create()
+    for number in range(2):
+        world.touch(volume, number)
+        world.apply(provisioning.delete_snapshot, world.snapshot(volume))
+    world.stage(volume)
+    bottom, middle, head = world.chain(volume)
+    stream, merge = Stream((bottom, middle), volume, head), Merge((middle,))
+    world.apply(merging.order_streams, [stream])
+
+    world.finish(merge, copy := world.copy(merge))
+    assert world.catalog.volume(volume).absorb == ()
+    world.finish(stream, head)
+
+    assert world.chain(volume) == (bottom, copy, head)
+    assert layers.removable(world.catalog) == [], "its owner may need to open the old layer again"
+    world.switch(volume)
+    world.report(volume)
+    assert layers.removable(world.catalog) == [middle]
+
+
+def test_an_owner_is_given_one_new_head_at_a_time(world):
+    world.stage(volume := world.create())
+    world.snapshot(volume)
+    with pytest.raises(Pending, match="has not finished the last snapshot"):
+        world.snapshot(volume)
+
+
+def test_a_vhost_user_volume_is_a_whole_disk_that_two_nodes_may_have(world):
+    volume = world.create(export=Export.VHOST_USER)
+    for node in "ab":
+        world.apply(attaching.attach, volume, node, Attachment(block=False, multi_node=True, fs_type="ext4"))
+
+    assert world.catalog.volume(volume).contents.raw
 
 
 def test_clones_of_a_volume_that_nobody_writes_add_no_depth_and_cause_no_copying(world):

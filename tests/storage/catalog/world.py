@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from agent.storage.catalog import attaching, layers, merging, owning, provisioning
 from agent.storage.catalog.merging import Merge
-from agent.storage.catalog.model import Attachment, Catalog
+from agent.storage.catalog.model import Attachment, Catalog, Export
 from agent.storage.catalog.provisioning import UNIT, Blank, Order, SizeRange
 
 NODES = ("a", "b")
@@ -39,8 +39,8 @@ class World:
         self.lun |= {name: {} for name in names}
         return [Blank(name, size) for name, size in zip(names, sizes, strict=True)]
 
-    def order(self, **source):
-        return Order(self._name(), SizeRange(0 if source else UNIT), **source)
+    def order(self, export=Export.AUTO, **source):
+        return Order(self._name(), SizeRange(0 if source else UNIT), export, **source)
 
     def create(self, **source):
         order = self.order(**source)

@@ -8,6 +8,7 @@ import pytest
 
 from agent.storage.catalog import owning
 from agent.storage.janitor import folding
+from agent.storage.lun.group import Lease
 from tests.storage.csi.rig import MIB, NODE, SIZE
 
 pytestmark = pytest.mark.storage
@@ -50,9 +51,11 @@ def held_copy(monkeypatch):
     copied, copy = asyncio.Event(), folding.stream_offline
 
     async def held(*arguments):
-        await copy(*arguments)
-        monkeypatch.undo()
-        copied.set()
+        try:
+            await copy(*arguments)
+        finally:
+            monkeypatch.undo()
+            copied.set()
         await asyncio.Future()
 
     monkeypatch.setattr(folding, "stream_offline", held)
@@ -200,7 +203,8 @@ async def test_a_merge_leaves_a_writer_its_room(open_rig):
 async def test_a_damaged_layer_is_reported_once_and_nothing_is_removed(rig, caplog):
     volume, _ = await over_a_deleted_snapshot(rig)
     chain = (await rig.keeper.read()).chain_of(volume)
-    await rig.far.wipe(chain[0], "accident")
+    device = await rig.far.activate(chain[0], Lease.EXCLUSIVE, "accident")
+    await rig.host.run("fallocate", "--punch-hole", "--length=1MiB", device)
     await rig.far.deactivate(chain[0], "accident")
 
     await rig.janitor.drain()
