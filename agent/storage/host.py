@@ -76,13 +76,13 @@ class Host:
         program: str,
         *arguments: Argument,
         timeout: float | None = 120,
-        stdin: str | int = "",
+        stdin: int = subprocess.DEVNULL,
         ok: Collection[int] = (0,),
         environment: Mapping[str, str] | None = None,
         keep: Sequence[int] = (),
         lasting: bool = False,
     ) -> str:
-        """Its standard output. `stdin` is text, or a descriptor to read.
+        """Its standard output. `stdin` is a descriptor.
 
         It is killed at the deadline. It also ends with the driver's Pod and when the caller is cancelled,
         unless it is `lasting`. The descriptors in `keep` stay open, with their locks, until it ends.
@@ -95,7 +95,7 @@ class Host:
         self,
         command: list[str],
         timeout: float | None,
-        stdin: str | int,
+        stdin: int,
         ok: Collection[int],
         environment: Mapping[str, str] | None,
         keep: Sequence[int],
@@ -109,7 +109,7 @@ class Host:
             try:
                 process = await asyncio.create_subprocess_exec(
                     *whole,
-                    stdin=stdin if isinstance(stdin, int) else subprocess.PIPE,
+                    stdin=stdin,
                     stdout=output,
                     stderr=errors,
                     env={**self._environment, **(environment or {})},
@@ -120,13 +120,13 @@ class Host:
                 raise ProgramMissing(whole[0]) from None
             try:
                 async with asyncio.timeout(timeout):
-                    await process.communicate(None if isinstance(stdin, int) else stdin.encode())
+                    status = await process.wait()
             except TimeoutError:
                 raise ProgramTimedOut(f"`{shlex.join(command)}` did not finish in {timeout:g} s") from None
             finally:
                 if process.returncode is None:
                     await _kill(process)
-            status, stdout, stderr = await process.wait(), _text(output), _text(errors)
+            stdout, stderr = _text(output), _text(errors)
         if status == _NOT_FOUND and program != "sh" and not await self.has(program):
             raise ProgramMissing(program)
         if status not in ok:

@@ -15,6 +15,7 @@ from agent.storage.lun.errors import StillOpen, Unusable
 _CLEAR, _SET_STATUS, _GET_STATUS, _CONFIGURE, _GET_FREE = 0x4C01, 0x4C04, 0x4C05, 0x4C0A, 0x4C82
 # struct loop_info64: the file's device and inode, offset, size limit, flags, and a name that is ours to use.
 _STATUS = struct.Struct("=QQ8xQQ12xI64s112x")
+_SECTOR = 512
 # udev opens a device for a moment after each change to it.
 _DETACH_TRIES, _DETACH_PAUSE = 25, 0.02
 
@@ -28,13 +29,13 @@ class Loop:
     label: str
 
 
-def attach(file: Path, *, offset: int, size: int, label: str, sector: int = 512) -> Path:
+def attach(file: Path, *, offset: int, size: int, label: str) -> Path:
     """A `size` of 0 reaches to the file's end."""
     control = Path("/dev/loop-control")
     if not os.access(control, os.W_OK):
         raise Unusable(f"a volume group in a file needs loop devices and root: cannot open {control}")
     with _opened(control) as allocator, _opened(file, os.O_RDWR) as backing:
-        request = struct.pack("=II", backing, sector) + _status(offset, size, label) + bytes(64)
+        request = struct.pack("=II", backing, _SECTOR) + _status(offset, size, label) + bytes(64)
         while True:
             device = Path(f"/dev/loop{fcntl.ioctl(allocator, _GET_FREE)}")
             try:

@@ -43,10 +43,10 @@ async def test_arguments_stay_text(tmp_path):
 
 
 async def test_a_failure_has_the_status_and_the_programs_words():
-    script = "cat; echo no room >&2; exit 5"
+    script = "cat; printf out; echo no room >&2; exit 5"
     with pytest.raises(ProgramFailed, match="status 5: no room"):
         await Host().run("sh", "-c", script)
-    assert await Host().run("sh", "-c", script, stdin="in", ok=[5]) == "in"
+    assert await Host().run("sh", "-c", script, ok=[5]) == "out"
 
 
 async def test_a_missing_program_is_named(tmp_path):
