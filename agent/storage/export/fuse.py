@@ -11,8 +11,6 @@ from agent.storage.host import Host
 from agent.storage.qsd import exports
 from agent.storage.qsd.daemon import PATIENCE_SECONDS, Daemon
 
-PREFIX = "fuse-"
-
 
 class Fuse:
     def __init__(self, host: Host, folder: Path, *, write_through: bool) -> None:
@@ -21,10 +19,12 @@ class Fuse:
         self._write_through = write_through
 
     async def open(self, daemon: Daemon, size: int) -> Path:
-        name = next((name for name in await exports.listed(daemon) if name.startswith(PREFIX)), None)
+        name = next(
+            (name for name in await exports.listed(daemon) if name.startswith(exports.FUSE_PREFIX)), None
+        )
         if name is None:
             # A dead daemon's file stays mounted for as long as its loop device is in use.
-            name = PREFIX + secrets.token_hex(4)
+            name = exports.FUSE_PREFIX + secrets.token_hex(4)
             (self._folder / name).touch(mode=0o600)
             options = {"mountpoint": str(self._folder / name), "allow-other": "off"}
             await exports.add(daemon, "fuse", name, {**options, "writethrough": self._write_through})
@@ -54,4 +54,4 @@ class Fuse:
         file.unlink()  # noqa: ASYNC240
 
     def _files(self) -> list[Path]:
-        return [file for file in self._folder.iterdir() if file.name.startswith(PREFIX)]
+        return [file for file in self._folder.iterdir() if file.name.startswith(exports.FUSE_PREFIX)]

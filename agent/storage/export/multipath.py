@@ -57,6 +57,8 @@ class Multipath:
             await self._dmsetup("load", self._name, "--table", table)
             # A flush would fail what is held back, and freezing the file system would wait for it.
             await self._dmsetup("resume", "--noflush", "--nolockfs", self._name)
+        else:
+            await self._dmsetup("message", self._name, "0", "queue_if_no_path")
         status = self._status()
         assert status is not None
         return status.device
@@ -68,6 +70,11 @@ class Multipath:
             return False
         await self._dmsetup("message", self._name, "0", "reinstate_path", status.path)
         return True
+
+    async def stop_holding(self) -> None:
+        """Pass errors on, also for what is held back, until `point_at` is called again."""
+        if self._status():
+            await self._dmsetup("message", self._name, "0", "fail_if_no_path")
 
     async def remove(self) -> None:
         for _ in range(_CLOSE_TRIES):

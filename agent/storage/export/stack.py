@@ -54,6 +54,16 @@ class Stack:
         """Let I/O that an error has paused try again, and say whether there was any."""
         return self._multipath is not None and await self._multipath.resume()
 
+    async def fail(self, daemon: Daemon) -> None:
+        """End all I/O that is waiting, with the errors that this daemon serves."""
+        if self._anchor:
+            await exports.serve(daemon, _ANCHOR)
+        if self._multipath:
+            await self._multipath.stop_holding()
+        if isinstance(self._outlet, Vduse):
+            # The others lose their requests with the daemon that had them.
+            await self._outlet.open(daemon, 0)
+
     async def close(self) -> None:
         """While the daemon still serves. Raises StillOpen."""
         if self._multipath:

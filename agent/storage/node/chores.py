@@ -82,7 +82,7 @@ class Chores:
         need = (await filling(daemon, head.name)).highest + data + site.options.growth.chunk
         with suppress(NoSpace):
             await site.group.extend(head.name, min(need, full_size(size)))
-        await stream(daemon, chain, len(absorb))
+        await stream(site.host, daemon, chain, len(absorb))
         await site.keeper.change(lambda catalog: owning.streamed(catalog, self._volume_id, head.name, absorb))
         log.info("streamed %s into the head of volume %s", ", ".join(absorb), self._volume_id)
 

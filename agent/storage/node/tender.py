@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from agent.storage.catalog.model import Catalog, Volume
-from agent.storage.errors import Pending
+from agent.storage.errors import Pending, WrongState
 from agent.storage.export.plan import Plan
 from agent.storage.export.stack import Stack
 from agent.storage.lun.errors import HeldElsewhere, NoSpace
@@ -45,6 +45,7 @@ class Tender:
         self._exposed: tuple[Daemon, int] | None = None
         self._next_try_for_lease = 0.0
         self._delay = RECHECK_SECONDS
+        self._failure: type[Exception] | None = None
         self._closed = False
         self.room = self._ownership.room
         self.owns = False
@@ -78,13 +79,14 @@ class Tender:
                 await self._tend()
             except Exception as error:
                 if (problem := str(error) or type(error).__name__) != self.problem:
+                    level = logging.INFO if isinstance(error, Pending | HeldElsewhere) else logging.WARNING
                     trace = not isinstance(error, EXPECTED)
-                    log.warning("volume %s: %s", self._volume_id, problem, exc_info=trace)
-                    if not self.problem:
-                        self._delay = SOON_SECONDS
-                self.problem = problem
+                    log.log(level, "volume %s: %s", self._volume_id, problem, exc_info=trace)
+                if type(error) is not self._failure:
+                    self._delay = SOON_SECONDS
+                self.problem, self._failure = problem, type(error)
                 raise
-            self.problem = ""
+            self.problem, self._failure = "", None
 
     async def close(self) -> None:
         """Remove the device, and give the volume up. A second node takes over without being asked."""
@@ -121,7 +123,12 @@ class Tender:
         catalog = await self._site.keeper.read()
         await self._stop_if_deposed(catalog)
         if not self.owns:
-            volume = catalog.volume(self._volume_id)
+            volume = catalog.volumes.get(self._volume_id)
+            if volume is None or self._site.options.name not in volume.attachments:
+                await self._abandon()
+                raise WrongState(
+                    f"volume {self._volume_id} has been detached from this node: restart the Pod"
+                )
             if (claimed := await self._try_to_claim(catalog, volume)) is None:
                 await self._follow(volume)
                 return
@@ -137,6 +144,9 @@ class Tender:
         self._daemon = await Daemon.attach(self._folder)
         if self._daemon:
             self.owns = await chain.has_chain(self._daemon)
+            if await chain.beneath_top(self._daemon) is None:
+                # Its start was cut short, and it may have devices open.
+                await self._end_daemon()
         elif lost:
             self.restarts += 1
             log.error("the storage daemon of volume %s has died: starting another", self._volume_id)
@@ -148,6 +158,17 @@ class Tender:
             log.error("this node has lost the lease of volume %s: killing its daemon", self._volume_id)
             await self._end_daemon()
             await self._relay.cut(None)
+
+    async def _abandon(self) -> None:
+        """Nothing will serve the I/O that is waiting, and a process cannot even be killed while it waits."""
+        if self._daemon is None or await chain.beneath_top(self._daemon) != chain.ERRORS:
+            await self._relay.cut(None)
+            await chain.serve_errors(await self._replace_daemon())
+        assert self._daemon is not None
+        await self._ownership.release()
+        if self._exposed != (self._daemon, 0):
+            await self._stack.fail(self._daemon)
+            self._exposed = self._daemon, 0
 
     async def _try_to_claim(self, catalog: Catalog, volume: Volume) -> Catalog | None:
         """None while another node is the owner."""

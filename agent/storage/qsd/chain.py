@@ -11,6 +11,7 @@ from agent.storage.qsd.daemon import Daemon
 from agent.storage.qsd.images import MIB, Image
 
 TOP = "top"
+ERRORS = "errors"
 _IMAGE = "i-"
 _DEVICE = "d-"
 # A ceiling, which covers 2 TiB. An image takes 128 KiB for each GiB that is in use.
@@ -84,7 +85,20 @@ async def serve_from(daemon: Daemon, node: str) -> None:
         await daemon.call("blockdev-add", _top_options(node))
 
 
-async def _close_layers(daemon: Daemon, *, keep: Sequence[str] = ()) -> None:
+async def serve_errors(daemon: Daemon) -> None:
+    """In a new daemon: fail every request to the exports."""
+    rules = [
+        {"event": "none", "iotype": kind} for kind in ("read", "write", "write-zeroes", "discard", "flush")
+    ]
+    # Larger than any volume, since a client may make up zeros for what lies beyond the end.
+    nothing = {"driver": "null-co", "size": 2**50}
+    await daemon.call(
+        "blockdev-add", {"driver": "blkdebug", "node-name": ERRORS, "image": nothing, "inject-error": rules}
+    )
+    await serve_from(daemon, ERRORS)
+
+
+async def _close_layers(daemon: Daemon, *, keep: Sequence[str]) -> None:
     present = await nodes(daemon)
     images = [name for name in present if name.startswith(_IMAGE) and name[len(_IMAGE) :] not in keep]
     for name in sorted(images, key=lambda name: -present[name]["backing_file_depth"]):
@@ -101,13 +115,6 @@ async def flush(daemon: Daemon) -> None:
     """
     if node := await beneath_top(daemon):
         await serve_from(daemon, node)
-
-
-async def close_chain(daemon: Daemon) -> None:
-    """Once the exports are gone."""
-    if TOP in await nodes(daemon):
-        await daemon.call("blockdev-del", {"node-name": TOP})
-    await _close_layers(daemon)
 
 
 async def size_of(daemon: Daemon, node: str = TOP) -> int:

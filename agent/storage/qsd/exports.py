@@ -7,6 +7,8 @@ from agent.storage.qsd.chain import TOP
 from agent.storage.qsd.daemon import PATIENCE_SECONDS, Daemon, DaemonError
 
 SOCKET = "nbd"
+# Of the files in a daemon's folder on which it mounts an export. They stay mounted if it dies.
+FUSE_PREFIX = "fuse-"
 _NBD = "nbd-"
 # Requests wait for a server that has gone, and are sent again when it is back. None fails for that.
 _FOREVER = 2**31 - 1
