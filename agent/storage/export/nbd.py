@@ -1,7 +1,6 @@
 """The kernel's NBD client, on the daemon's Unix socket. A device lasts for one connection."""
 
 import re
-import secrets
 from pathlib import Path
 
 from agent.storage.export.outlet import appears, size_of
@@ -10,15 +9,15 @@ from agent.storage.qsd import exports
 from agent.storage.qsd.daemon import Daemon
 
 _EXPORT = "kernel"
-# The kernel does not say whose a device is. So each has a note in the folder, which one shell makes or
-# removes together with it, whatever becomes of the driver meanwhile.
-_NOTE = "device-"
-_CURRENT = _NOTE + "current"
-_CONNECT = """
-cd "$0" || exit
-[ -e "$3" ] || { nbd-client -unix "$1" -name "$2" -block-size 512 >connecting && mv connecting "$3"; }
+# The kernel does not say whose a device is. So it has a note in the folder, which one shell makes or removes
+# together with it, whatever becomes of the driver meanwhile.
+_NOTE = "device"
+# nbd-client takes a bare name that begins with "nbd" for an entry of /etc/nbdtab.
+_CONNECT = f"""[ -e {_NOTE} ] && exit
+nbd-client -unix ./{exports.SOCKET} -name {_EXPORT} -block-size 512 >connecting && mv connecting {_NOTE}"""
+_DISCONNECT = f"""[ -e {_NOTE} ] || exit 0
+device=$(grep -o '/dev/nbd[0-9]*' {_NOTE}); rm {_NOTE} && [ -z "$device" ] || nbd-client -d "$device"
 """
-_DISCONNECT = 'rm "$0" && nbd-client -d "$1"'
 
 
 class Nbd:
@@ -27,28 +26,26 @@ class Nbd:
         self._folder = folder
 
     async def open(self, daemon: Daemon, size: int) -> Path:
-        note = self._folder / _CURRENT
-        if note.exists() and not await exports.is_served(daemon, _EXPORT):
-            note.rename(self._folder / (_NOTE + secrets.token_hex(4)))
-        await exports.serve(daemon, _EXPORT)
-        if not note.exists():
-            arguments = (self._folder, exports.SOCKET, _EXPORT, _CURRENT)
-            await self._host.run("flock", self._folder, "sh", "-c", _CONNECT, *arguments, lasting=True)
-        device = _device_in(note)
+        if not await exports.is_served(daemon, _EXPORT):
+            # The kernel keeps what was in flight on a dead connection until it is told to disconnect, and
+            # multipath changes paths only once that is back. The old number is not reused while it is open.
+            await self.close()
+            await exports.serve(daemon, _EXPORT)
+        await self._shell(_CONNECT)
+        said = (self._folder / _NOTE).read_text()
+        if not (found := re.search(r"/dev/nbd[0-9]+", said)):
+            raise HostError(f"nbd-client named no device, so it may lack netlink support: {said.strip()}")
+        device = Path(found[0])
         await appears(lambda: device.exists() and size_of(device) >= size, f"connect {device}")
         return device
 
     async def close(self, *, keep: Path | None = None) -> None:
-        for note in list(self._folder.glob(_NOTE + "*")):
-            if (device := _device_in(note)) != keep:
-                await self._host.run("sh", "-c", _DISCONNECT, note, device, lasting=True)
+        """Requests that are in flight fail."""
+        if keep is None:
+            await self._shell(_DISCONNECT)
 
     async def clear(self) -> None:
         """A device is all that it has."""
 
-
-def _device_in(note: Path) -> Path:
-    said = note.read_text()
-    if found := re.search(r"/dev/nbd[0-9]+", said):
-        return Path(found[0])
-    raise HostError(f"nbd-client named no device, so it may lack netlink support: {said.strip()}")
+    async def _shell(self, script: str) -> None:
+        await self._host.run("env", "-C", self._folder, "flock", ".", "sh", "-c", script, lasting=True)
