@@ -59,8 +59,5 @@ class VolumeGroup(Protocol):
     async def holders(self) -> set[str]:
         """All on this host for whom `held` is not empty."""
 
-    async def wipe(self, name: str, holder: str) -> None:
-        """Take the exclusive lease, zero the whole volume, and keep the lease."""
-
     async def remove(self, name: str, holder: str) -> None:
-        """Wipe it, then free its extents. Raises HeldElsewhere while anyone else holds it."""
+        """Zero it, then free its extents. Raises HeldElsewhere while anyone else holds it."""

@@ -111,11 +111,6 @@ class LeasedGroup:
     async def holders(self) -> set[str]:
         return {holder for holding in self._holders.all().values() for holder in holding.holders}
 
-    async def wipe(self, name: str, holder: str) -> None:
-        self._refuse_rival(name, Lease.EXCLUSIVE, holder)
-        async with self._locks.holding(_lvm_name(name)) as lock:
-            await self._wipe(name, holder, lock)
-
     async def remove(self, name: str, holder: str) -> None:
         self._refuse_rival(name, Lease.EXCLUSIVE, holder)
         async with self._locks.holding(_lvm_name(name)) as lock:
