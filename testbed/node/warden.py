@@ -18,6 +18,7 @@ from typing import Any
 
 from testbed.node import cgroups, syscalls
 from testbed.node.syscalls import BIND, PRIVATE, RECURSIVE, SHARED, mount
+from testbed.storage.scratch import SCRATCH_PREFIX, mounts_under
 
 # A kubelet sets these, and no namespace covers them.
 GLOBAL_SYSCTLS = (
@@ -78,6 +79,7 @@ def _be_first_process(folder: Path, hostname: str, own: dict[cgroups.Hierarchy, 
 def _mount_all(folder: Path, hierarchies: list[cgroups.Hierarchy]) -> None:
     mount("", "/", flags=RECURSIVE | PRIVATE)
     mount("proc", "/proc", "proc")
+    _drop_other_tests_volumes()
     for sysctl in GLOBAL_SYSCTLS:
         real, copy = Path("/proc/sys", sysctl), folder / sysctl.replace("/", ".")
         if real.exists():
@@ -92,6 +94,14 @@ def _mount_all(folder: Path, hierarchies: list[cgroups.Hierarchy]) -> None:
     _mount_cgroups(hierarchies)
     # Mount propagation needs this. The peer groups are new, so nothing reaches the machine's own mounts.
     mount("", "/", flags=RECURSIVE | SHARED)
+
+
+def _drop_other_tests_volumes() -> None:
+    """The new namespace has a copy of each mount, which would keep its device open after its own unmount."""
+    scratch = Path(tempfile.gettempdir()).resolve() / SCRATCH_PREFIX
+    for point in reversed(mounts_under(str(scratch))):
+        with suppress(OSError):
+            syscalls.detach(Path(point))
 
 
 def _mount_cgroups(hierarchies: list[cgroups.Hierarchy]) -> None:

@@ -12,13 +12,14 @@ from pathlib import Path
 
 import psutil
 
+SCRATCH_PREFIX = "lun-"
 _PATIENCE = 20
 
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
     # Short, because Unix sockets go under it.
-    folder = Path(tempfile.mkdtemp(prefix="lun-")).resolve()
+    folder = Path(tempfile.mkdtemp(prefix=SCRATCH_PREFIX)).resolve()
     try:
         yield folder
     finally:
@@ -39,7 +40,7 @@ def clear(folder: Path) -> None:
         # Before the unmounts, after which a device on a FUSE export no longer shows that it is ours.
         for device in _loops(folder):
             _attempt("losetup", "--detach", device)
-        for mount in reversed(_mounts(folder)):
+        for mount in reversed(mounts_under(f"{folder}/")):
             _attempt("umount", "--lazy", "--no-canonicalize", mount)
         for process in processes:
             with suppress(psutil.Error):
@@ -48,7 +49,11 @@ def clear(folder: Path) -> None:
 
 
 def leftovers(folder: Path) -> list[str]:
-    return [*(f"process {process.pid}" for process in _processes(folder)), *_mounts(folder), *_loops(folder)]
+    return [
+        *(f"process {process.pid}" for process in _processes(folder)),
+        *mounts_under(f"{folder}/"),
+        *_loops(folder),
+    ]
 
 
 def _attempt(*command: str) -> None:
@@ -64,10 +69,10 @@ def _processes(folder: Path) -> list[psutil.Process]:
     return [p for p in found if p.pid != os.getpid() and mention.search(" ".join(p.info["cmdline"] or ()))]
 
 
-def _mounts(folder: Path) -> list[str]:
+def mounts_under(start: str) -> list[str]:
     points = (line.split()[4] for line in Path("/proc/self/mountinfo").read_text().splitlines())
     plain = (re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), point) for point in points)
-    return [point.removesuffix("//deleted") for point in plain if point.startswith(f"{folder}/")]
+    return [point.removesuffix("//deleted") for point in plain if point.startswith(start)]
 
 
 def _loops(folder: Path) -> list[str]:
