@@ -11,6 +11,7 @@ from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 
 import grpc
+import typer
 
 from agent.storage import requirements
 from agent.storage.csi.client import connect
@@ -36,6 +37,7 @@ _CAPACITY = 1024 * MIB
 # More than the tour writes to a layer, so that it outruns nothing where the kernel cannot pause a writer.
 _GROWTH = Growth(128 * MIB)
 _DISK_NEEDED = 256 * MIB
+_CLOSE_SECONDS = 30
 _SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 
 
@@ -75,19 +77,26 @@ async def _until_signalled(parent: Path) -> int:
 async def _demo(parent: Path) -> None:
     if problem := await requirements.missing_programs(Host(), requirements.NODE):
         raise Failure(problem)
+    if (parent / FOLDER / _LUN).exists():
+        async with _trial(parent):
+            _say("Removing what an earlier demo has left.")
+    async with _trial(parent) as caller:
+        _say(f"Started the driver on an LVM volume group in {parent / FOLDER / _LUN}.")
+        await tour(caller, _say)
+    _say("All verified. The volumes and the file are removed.")
+
+
+@asynccontextmanager
+async def _trial(parent: Path) -> AsyncIterator[Caller]:
     with _own_folder(parent) as folder:
         try:
             async with _driver(folder) as caller:
                 try:
-                    # Those of a demo that was killed.
-                    await _remove_volumes(caller)
-                    _say(f"Started the driver on an LVM volume group in {folder / _LUN}.")
-                    await tour(caller, _say)
+                    yield caller
                 finally:
-                    await to_the_end(_remove_volumes(caller))
+                    await to_the_end(_close_volumes(caller))
         finally:
             await to_the_end(_remove_folder(folder))
-    _say("All verified. The volumes and the file are removed.")
 
 
 def _say(line: str) -> None:
@@ -138,20 +147,20 @@ async def _driver(folder: Path) -> AsyncIterator[Caller]:
         os.close(descriptor)
 
 
-async def _remove_volumes(caller: Caller) -> None:
+async def _close_volumes(caller: Caller) -> None:
+    clock = asyncio.get_running_loop().time
     for claim in map(Claim, await caller.volumes()):
+        deadline = clock() + _CLOSE_SECONDS
         while True:
             try:
                 await caller.close(claim)
-                await caller.delete(claim)
                 break
             except grpc.aio.AioRpcError as error:
-                # The driver is finishing the call that was interrupted.
-                if error.code() is not grpc.StatusCode.ABORTED:
-                    raise
+                # The interrupted call may still be running, and Ctrl-C also hits a program as it starts.
+                if clock() > deadline:
+                    typer.echo(f"error: {error.details()}", err=True)
+                    break
             await asyncio.sleep(0.1)
-    for entry in (await caller.controller("list_snapshots")).entries:
-        await caller.delete_snapshot(entry.snapshot.snapshot_id)
 
 
 async def _remove_folder(folder: Path) -> None:
