@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -20,7 +20,7 @@ WATCHDOG_TIMEOUT = 30
 # After its last renewal, a host's leases are its own for this long.
 LEASE_SECONDS = 8 * IO_TIMEOUT + WATCHDOG_TIMEOUT
 # Without udev, nothing else would load them.
-MODULES = ("i6300esb", "dm_multipath", "dm_round_robin", "dm_service_time", "vduse", "virtio_vdpa", "nbd")
+MODULES = ("i6300esb", "dm_multipath", "dm_round_robin", "vduse", "virtio_vdpa", "nbd", "fuse", "loop")
 
 _CONFIGURE = """
 mkdir -p /etc/lvm /etc/sanlock /run/lvm
@@ -37,7 +37,7 @@ watchdog_fire_timeout = {watchdog_timeout}
 END
 modprobe -a {modules}
 wdmd -G root -S 0
-sanlock daemon -U root -G root -w {watchdog}
+sanlock daemon -U root -G root -w 1
 """
 
 
@@ -65,9 +65,7 @@ async def restart(guest: Guest) -> None:
     await join(guest)
 
 
-async def boot_with_lock_managers(
-    guest: Guest, *, watchdog: bool = True, modules: Sequence[str] = MODULES
-) -> None:
+async def boot_with_lock_managers(guest: Guest) -> None:
     await guest.boot()
     script = _CONFIGURE.format(
         name=guest.name,
@@ -75,8 +73,7 @@ async def boot_with_lock_managers(
         lun=LUN,
         io_timeout=IO_TIMEOUT,
         watchdog_timeout=WATCHDOG_TIMEOUT,
-        watchdog=int(watchdog),
-        modules=" ".join(modules),
+        modules=" ".join(MODULES),
     )
     await guest.shell(script)
     await eventually(lambda: _succeeds(guest, "sanlock", "client", "status"))

@@ -29,14 +29,46 @@ async def hand_over(claim, source, target, leaving, staying):
     await staying.check(target.guest, device)
 
 
-@pytest.mark.parametrize("export", [Export.VDUSE, Export.NBD])
-async def test_a_volume_moves_there_and_back_under_writers_and_loses_nothing(csi, export):
+async def test_a_volume_moves_there_and_back_under_writers_and_loses_nothing(csi):
     a, b = csi.nodes
-    claim = await csi.create(64 * MIB, block=True, export=export)
+    claim = await csi.create(64 * MIB, block=True, export=Export.VDUSE)
     await a.open(claim)
     on_a, on_b = Writer(a.guest.exchange, lane=0), Writer(b.guest.exchange, lane=1)
     await hand_over(claim, a, b, on_a, on_b)
     await hand_over(claim, b, a, on_b, on_a)
+
+
+@pytest.mark.parametrize("export", [Export.NBD, Export.FUSE])
+async def test_a_handover_loses_nothing_on_a_kernel_without_vduse(csi, export):
+    a, b = csi.nodes
+    claim = await csi.create(64 * MIB, block=True, export=export)
+    await a.open(claim)
+    await hand_over(claim, a, b, Writer(a.guest.exchange, lane=0), Writer(b.guest.exchange, lane=1))
+
+
+@pytest.mark.parametrize("export", [Export.VDUSE, Export.NBD])
+async def test_a_second_node_follows_the_owner_until_it_is_detached_by_force(csi, export):
+    a, b = csi.nodes
+    claim = await csi.create(64 * MIB, block=True, export=export)
+    await a.open(claim)
+    device = await b.open(claim)
+    writer = Writer(b.guest.exchange)
+    async with writer.writing(b.guest, device):
+        # These reach the owner through the LUN.
+        await csi.control.snapshot(f"of-{claim.id}", claim)
+        await b.expand(claim, 128 * MIB)
+        await writer.advance()
+    last_block = "dd", "if=/dev/zero", f"of={device}", "bs=1M", "seek=127", "count=1", "oflag=direct"
+    await b.guest.run(*last_block)
+
+    await csi.force_detach(claim, b)
+
+    async def refused():
+        return "Input/output error" in (await b.guest.attempt(*last_block)).stderr
+
+    await eventually(refused, within=120, every=1)
+    await b.close(claim)
+    await writer.check(a.guest, device)
 
 
 async def test_the_link_is_open_only_to_the_key_and_only_while_two_nodes_are_attached(csi):
@@ -55,16 +87,8 @@ async def test_the_link_is_open_only_to_the_key_and_only_while_two_nodes_are_att
     guessed = await b.guest.attempt(*listing, *credentials)
     assert guessed.status and "TLS handshake failed" in guessed.stderr, guessed
 
-    writer = Writer(b.guest.exchange)
-    async with writer.writing(b.guest, device):
-        # These go to the owner through the LUN, and the second node must follow.
-        await csi.control.snapshot(f"of-{claim.id}", claim)
-        await b.expand(claim, 128 * MIB)
-        assert int(await b.guest.run("blockdev", "--getsize64", device)) == 128 * MIB
-        await writer.advance()
-    await b.guest.run("dd", "if=/dev/zero", f"of={device}", "bs=1M", "seek=127", "count=1", "oflag=direct")
+    await b.guest.run("dd", f"if={device}", "of=/dev/null", "bs=4k", "count=1", "iflag=direct")
     await b.close(claim)
-    await writer.check(a.guest, device)
 
     async def closed():
         return not await kernel.listening_ports(a.guest)

@@ -1,6 +1,7 @@
 """I/O goes on when the driver or a storage daemon dies."""
 
 import asyncio
+from contextlib import AsyncExitStack
 
 import pytest
 
@@ -11,27 +12,32 @@ from testbed.guests.writer import Writer
 
 pytestmark = pytest.mark.guest
 
+EXPORTS = Export.VDUSE, Export.NBD, Export.FUSE
+
 
 async def test_writers_outlive_the_driver_and_their_daemons(csi):
-    """Both exports at once, since a driver is slow to start here."""
+    """All exports at once, since a driver is slow to start here."""
     node, guest = csi.a, csi.a.guest
-    claims = [await csi.create(64 * MIB, block=True, export=each) for each in (Export.VDUSE, Export.NBD)]
+    claims = [await csi.create(64 * MIB, block=True, export=each) for each in EXPORTS]
     devices = [await node.open(claim) for claim in claims]
     writers = [Writer(guest.exchange) for _ in claims]
 
     async def advance():
         await asyncio.gather(*(writer.advance() for writer in writers))
 
-    async with writers[0].writing(guest, devices[0]), writers[1].writing(guest, devices[1]):
+    async with AsyncExitStack() as stack:
+        for writer, device in zip(writers, devices, strict=True):
+            await stack.enter_async_context(writer.writing(guest, device))
         daemons = await kernel.daemons(guest)
-        assert len(daemons) == 2
+        assert len(daemons) == len(EXPORTS)
         await node.driver.kill()
         await advance()
         await node.driver.start()
         await advance()
         assert await kernel.daemons(guest) == daemons
 
-        await guest.shell(f"kill -KILL {daemons[0]} {daemons[1]}")
+        # Stopped first, so that each dies with a request in flight.
+        await guest.run("sh", "-ec", 'kill -STOP "$@"; sleep 1; kill -KILL "$@"', "sh", *daemons)
         await advance()
         assert set(await kernel.daemons(guest)).isdisjoint(daemons)
 

@@ -78,3 +78,15 @@ async def test_a_writer_that_outruns_its_room_or_fills_the_group_pauses_and_resu
     device = await csi.move(claim, node, node)
     await expect_data(guest, device, 0)
     await expect_data(guest, device, DATA)
+
+
+async def test_a_writer_on_the_second_node_waits_for_room_too(csi):
+    a, b = csi.nodes
+    claim = await csi.create(1024 * MIB, block=True)
+    await a.open(claim)
+    device = await b.open(claim)
+    await b.guest.shell(f"head -c {DATA} /dev/urandom >/tmp/data")
+    async with stopped(a.driver):
+        writing = await paused_write(b.guest, device, 0)
+    await writing
+    await expect_data(b.guest, device, 0)

@@ -1,5 +1,7 @@
 """A volume's life, over each export that needs a kernel of its own."""
 
+import asyncio
+
 import pytest
 
 from agent.storage.catalog.model import Export
@@ -28,12 +30,24 @@ async def capacity(node, claim, folder):
     return total
 
 
-@pytest.mark.parametrize(("asked", "given"), [(Export.AUTO, Export.VDUSE), (Export.NBD, Export.NBD)])
-async def test_a_file_system_is_snapshotted_grown_restored_moved_and_deleted(csi, asked, given):
+@pytest.fixture(params=[Export.VDUSE, Export.NBD])
+def best_export(request, pair):
+    """The best that the guests' kernels have, for as long as the test lasts."""
+
+    async def modprobe(*options):
+        await asyncio.gather(*(guest.run("modprobe", *options, "vduse") for guest in pair))
+
+    if request.param is Export.NBD:
+        asyncio.run(modprobe("--remove"))
+    yield request.param
+    asyncio.run(modprobe())
+
+
+async def test_a_file_system_is_snapshotted_grown_restored_moved_and_deleted(csi, best_export):
     a, b = csi.nodes
-    claim = await csi.create(64 * MIB, export=asked)
+    claim = await csi.create(64 * MIB)
     folder = await a.open(claim)
-    assert await kernel.export_of(a.guest, folder) is given
+    assert await kernel.export_of(a.guest, folder) is best_export
     before = await write(a.guest, folder / "file")
     snapshot = await csi.control.snapshot(f"of-{claim.id}", claim)
     after = await write(a.guest, folder / "file")
@@ -43,7 +57,7 @@ async def test_a_file_system_is_snapshotted_grown_restored_moved_and_deleted(csi
     assert await capacity(a, claim, folder) > 100 * MIB
 
     # Both nodes now have the snapshot's layer open.
-    restored = await csi.create(64 * MIB, export=asked, snapshot=snapshot)
+    restored = await csi.create(64 * MIB, snapshot=snapshot)
     assert await read(b.guest, await b.open(restored) / "file") == before
     await b.close(restored)
     await csi.control.delete(restored)
