@@ -14,7 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from agent.storage.export.fuse import PREFIX, Fuse
+from agent.storage.export.fuse import Fuse
 from agent.storage.host import Host
 from agent.storage.lun.group import Lease
 from agent.storage.lun.opening import open_file
@@ -34,7 +34,6 @@ PART = 256 * MIB
 SIZE = 2 * PART
 CAPACITY = 8 * GIB
 RAW, THIN, DEEP = VOLUMES = "raw", "thin", "deep"
-EXPORTS = "NBD", "FUSE"
 
 
 class Load(NamedTuple):
@@ -67,7 +66,7 @@ def through(export: str, folder: Path) -> list[str]:
     """`folder` is a daemon's."""
     if export == "NBD":
         return ["--ioengine=nbd", f"--uri=nbd+unix:///bench?socket={folder / exports.SOCKET}"]
-    [file] = folder.glob(f"{PREFIX}*")
+    [file] = folder.glob(f"{exports.FUSE_PREFIX}*")
     return ["--ioengine=libaio", "--direct=1", f"--filename={file}"]
 
 
@@ -108,9 +107,12 @@ async def make_raw(host: Host, file: Path) -> Path:
     return folder
 
 
-async def serve_over_nbd(folder: Path) -> None:
+async def change_to_nbd(host: Host, folder: Path) -> None:
     daemon = await Daemon.attach(folder)
     assert daemon is not None
+    await Fuse(host, folder, write_through=False).close()
+    for name in await exports.listed(daemon):
+        await exports.remove(daemon, name)
     await exports.serve(daemon, "bench")
     await daemon.disconnect()
 
@@ -130,24 +132,27 @@ def percent(ours: Sequence[float], theirs: Sequence[float]) -> float:
     return 100 * statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
 
 
+async def compare(host: Host, folders: dict[str, Path], export: str) -> list[Figure]:
+    figures = []
+    for load in LOADS:
+        title, unit = f"{export}, {load.title}", "MiB/s" if load.block == MIB else "IOPS"
+        print(title, file=sys.stderr)
+        iops = await trials(host, folders, export, load)
+        figures += [
+            Figure(f"{title}: raw, {unit}", round(statistics.median(iops[RAW]))),
+            Figure("  thin, % of raw", percent(iops[THIN], iops[RAW]), at_least=85),
+            Figure(f"  {SNAPSHOTS} snapshots, % of thin", percent(iops[DEEP], iops[THIN]), at_least=90),
+        ]
+    return figures
+
+
 async def measure(folder: Path) -> list[Figure]:
     host, file = Host(programs=[programs.folder()]), folder / "lun"
     folders = await make_volumes(host, file) | {RAW: await make_raw(host, file)}
+    over_fuse = await compare(host, folders, "FUSE")
     for each in folders.values():
-        await serve_over_nbd(each)
-    figures = []
-    for export in EXPORTS:
-        for load in LOADS:
-            title = f"{export}, {load.title}"
-            print(title, file=sys.stderr)
-            iops = await trials(host, folders, export, load)
-            unit = "MiB/s" if load.block == MIB else "IOPS"
-            figures += [
-                Figure(f"{title}: raw, {unit}", round(statistics.median(iops[RAW]))),
-                Figure("  thin, % of raw", percent(iops[THIN], iops[RAW]), at_least=85),
-                Figure(f"  {SNAPSHOTS} snapshots, % of thin", percent(iops[DEEP], iops[THIN]), at_least=90),
-            ]
-    return figures
+        await change_to_nbd(host, each)
+    return [*await compare(host, folders, "NBD"), *over_fuse]
 
 
 def main() -> None:
