@@ -60,9 +60,11 @@ class Stack:
             await exports.serve(daemon, _ANCHOR)
         if self._multipath:
             await self._multipath.stop_holding()
+        # The others lose their requests with the daemon that had them.
         if isinstance(self._outlet, Vduse):
-            # The others lose their requests with the daemon that had them.
             await self._outlet.open(daemon, 0)
+        elif isinstance(self._outlet, Nbd):
+            await self._outlet.close()
 
     async def close(self) -> None:
         """While the daemon still serves. Raises StillOpen."""

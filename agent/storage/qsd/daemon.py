@@ -76,7 +76,7 @@ class Daemon:
                 if process_of(folder) is not None:
                     with suppress(OSError, QMPError):
                         client = QMPClient(folder.name)
-                        await client.connect(_dial(folder))
+                        await client.connect(dial(folder, "qmp"))
                         return cls(folder, client)
                 elif starter is None or (_has_ended(starter) and not _is_locked(folder)):
                     return None
@@ -183,12 +183,13 @@ def _short_path(folder: Path) -> Iterator[str]:
         os.close(descriptor)
 
 
-def _dial(folder: Path) -> socket.socket:
+def dial(folder: Path, name: str) -> socket.socket:
+    """A connection that does not block, to a socket however deep its folder lies."""
     connection = socket.socket(socket.AF_UNIX)
     try:
         connection.setblocking(False)
         with _short_path(folder) as short:
-            connection.connect(f"{short}/qmp")
+            connection.connect(f"{short}/{name}")
     except OSError:
         connection.close()
         raise

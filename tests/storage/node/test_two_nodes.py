@@ -77,7 +77,7 @@ async def test_the_link_serves_only_who_has_its_key_and_only_while_two_are_attac
     }
 
     def reading(key):
-        (rig.folder / "keys.psk").write_text(f"peer:{key or 10}\n")
+        (rig.folder / "keys.psk").write_text(f"peer:{key or link.key}\n")
         credentials = f"tls-creds-psk,id=tls,endpoint=client,username=peer,dir={rig.folder}"
         image = "json:" + json.dumps(plain | ({"tls-creds": "tls"} if key else {}))
         return rig.host.run("qemu-io", "--object", credentials, "-r", "-c", "read -P 97 8M 1M", image)

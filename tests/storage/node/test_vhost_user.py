@@ -1,4 +1,5 @@
 import asyncio
+from socket import MSG_DONTWAIT
 
 import pytest
 
@@ -6,7 +7,7 @@ from agent.storage.export.vhost_user import SOCKET
 from agent.storage.qsd import daemon
 from testbed.storage.scratch import leftovers
 from testbed.waiting import eventually
-from tests.storage.csi.rig import mount
+from tests.storage.csi.rig import MIB, mount
 from tests.storage.node.rig import PAGE, SIZE
 from tests.storage.node.virtio import Disk
 
@@ -18,18 +19,21 @@ VHOST_USER = {"export": "vhost-user"}
 async def test_a_machine_keeps_its_bytes_through_a_snapshot_an_expansion_and_a_new_daemon(rig):
     node, volume = await rig.driver(), await rig.volume(use=mount(), parameters=VHOST_USER)
     socket = await node.open(volume, mount()) / SOCKET
+    await node.expand(volume, SIZE + MIB)
+    assert node.state_of(volume).daemon_restarts == 0
     with Disk(socket) as disk:
         disk.write(0, b"1" * PAGE)
         await rig.snapshot("s", volume)
         assert await node.expand(volume, 2 * SIZE) == 2 * SIZE
-        disk.write(SIZE // 512, b"2" * PAGE)
+        assert disk.notices.recv(64, MSG_DONTWAIT), "the machine is told of its new size"
+        disk.write(2 * SIZE // 512 - 8, b"2" * PAGE)
 
     # Nothing was flushed, and the machine cannot know that its daemon has died.
     await daemon.kill(node.folder(volume))
     await eventually(lambda: node.state_of(volume).daemon_restarts)
     await node.stage(volume, mount())
     with Disk(socket) as disk:
-        assert (disk.read(0, PAGE), disk.read(SIZE // 512, PAGE)) == (b"1" * PAGE, b"2" * PAGE)
+        assert (disk.read(0, PAGE), disk.read(2 * SIZE // 512 - 8, PAGE)) == (b"1" * PAGE, b"2" * PAGE)
     await node.close(volume)
     assert leftovers(node.state) == []
 

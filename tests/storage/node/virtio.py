@@ -12,6 +12,7 @@ _QUEUE = 8
 _AVAILABLE, _USED, _HEADER, _STATUS, _DATA, _MEMORY = 0x100, 0x200, 0x300, 0x400, 0x1000, 0x2000
 _GET_FEATURES, _SET_FEATURES, _SET_OWNER, _SET_MEM_TABLE = 1, 2, 3, 5
 _SET_NUM, _SET_ADDR, _SET_BASE, _SET_KICK, _SET_CALL = 8, 9, 10, 12, 13
+_SET_BACKEND_CHANNEL = 21
 _VERSION_1 = 1 << 32
 _NEXT, _DEVICE_WRITES = 1, 2
 
@@ -28,6 +29,8 @@ class Disk(ExitStack):
         os.ftruncate(memory, _MEMORY)
         self._ram, self._sent = self.enter_context(mmap.mmap(memory, _MEMORY)), 0
         self._send(_SET_OWNER)
+        self.notices, theirs = map(self.enter_context, socket.socketpair())
+        self._send(_SET_BACKEND_CHANNEL, b"", theirs.fileno())
         self._send(_SET_FEATURES, struct.pack("Q", _VERSION_1))
         self._send(_SET_MEM_TABLE, struct.pack("IIQQQQ", 1, 0, 0, _MEMORY, 0, 0), memory)
         self._send(_SET_NUM, struct.pack("II", 0, _QUEUE))
