@@ -158,7 +158,7 @@ class Provisioner:
             if time.monotonic() >= deadline and (late := writer(await self._keeper.read())) and late.owner:
                 raise Pending(
                     f"node {late.owner.node} has not frozen volume {late.id} yet, and still holds its lease: "
-                    "is the driver running there?"
+                    "see whether its driver runs, and what that logs"
                 )
 
 

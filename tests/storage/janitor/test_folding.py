@@ -54,7 +54,7 @@ def held_copy(monkeypatch):
         try:
             await copy(*arguments)
         finally:
-            monkeypatch.undo()
+            monkeypatch.setattr(folding, "stream_offline", copy)
             copied.set()
         await asyncio.Future()
 
@@ -184,7 +184,10 @@ async def test_in_a_full_group_a_merge_waits_quietly_and_runs_once_there_is_room
         await rig.assert_tidy()
 
 
-async def test_a_merge_leaves_a_writer_its_room(open_rig):
+async def test_a_merge_leaves_a_writer_its_room_and_gives_way_when_that_is_used(
+    open_rig, held_copy, monkeypatch
+):
+    monkeypatch.setattr(folding, "ROOM_CHECK_SECONDS", 0.05)
     async with open_rig(capacity=64 * MIB) as rig:
         volume, _ = await over_a_deleted_snapshot(rig)
         await rig.snapshot("new", volume)
@@ -195,9 +198,15 @@ async def test_a_merge_leaves_a_writer_its_room(open_rig):
         await rig.janitor.drain()
         assert await rig.depth(volume) == 3
 
-        await rig.call("controller_unpublish_volume", volume_id=writer)
-        await rig.janitor.drain()
-        assert await rig.depth(volume) == 2
+        await rig.group.shrink("ballast", MIB, "test")
+        await rig.group.deactivate("ballast", "test")
+        draining = asyncio.create_task(rig.janitor.drain())
+        await held_copy.wait()
+        await rig.group.create("written", (await rig.group.capacity()).free)
+        await draining
+
+        assert await rig.depth(volume) == 3
+        assert (await rig.group.capacity()).free > 0
 
 
 async def test_a_damaged_layer_is_reported_once_and_nothing_is_removed(rig, caplog):
