@@ -38,10 +38,9 @@ async def test_a_volume_moves_there_and_back_under_writers_and_loses_nothing(csi
     await hand_over(claim, b, a, on_b, on_a)
 
 
-@pytest.mark.parametrize("export", [Export.NBD, Export.FUSE])
-async def test_a_handover_loses_nothing_on_a_kernel_without_vduse(csi, export):
+async def test_a_handover_over_nbd_loses_nothing(csi):
     a, b = csi.nodes
-    claim = await csi.create(64 * MIB, block=True, export=export)
+    claim = await csi.create(64 * MIB, block=True, export=Export.NBD)
     await a.open(claim)
     await hand_over(claim, a, b, Writer(a.guest.exchange, lane=0), Writer(b.guest.exchange, lane=1))
 

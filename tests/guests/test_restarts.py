@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import AsyncExitStack
+from dataclasses import replace
 
 import pytest
 
@@ -18,7 +19,7 @@ EXPORTS = Export.VDUSE, Export.NBD, Export.FUSE
 async def test_writers_outlive_the_driver_and_their_daemons(csi):
     """All exports at once, since a driver is slow to start here."""
     node, guest = csi.a, csi.a.guest
-    claims = [await csi.create(64 * MIB, block=True, export=each) for each in EXPORTS]
+    claims = [replace(await csi.create(64 * MIB, block=True, export=e), single_node=True) for e in EXPORTS]
     devices = [await node.open(claim) for claim in claims]
     writers = [Writer(guest.exchange) for _ in claims]
 

@@ -54,7 +54,10 @@ def choose(kernel: Kernel, wanted: Export, attachment: Attachment) -> Plan:
     export = next(iter(kernel.exports), Export.FUSE) if wanted is Export.AUTO else wanted
     if export not in kernel.exports:
         raise WrongState(f"this node cannot export a volume over {export}: that needs {_NEEDS[export]}")
-    return Plan(export, kernel.multipath, anchored=attachment.multi_node and not kernel.multipath)
+    if export is Export.FUSE and attachment.multi_node:
+        # Also where there is multipath: a daemon with a writable FUSE export refuses to serve a second node.
+        return Plan(export, anchored=True)
+    return Plan(export, kernel.multipath)
 
 
 def _exist(*paths: Path | str) -> bool:

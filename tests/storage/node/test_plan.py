@@ -14,9 +14,10 @@ BARE = Kernel((Export.FUSE,), multipath=False)
     [
         (ALL, Export.AUTO, TWO, Plan(Export.VDUSE, multipath=True)),
         (Kernel(ALL.exports[1:], multipath=True), Export.AUTO, ONE, Plan(Export.NBD, multipath=True)),
-        (ALL, Export.FUSE, TWO, Plan(Export.FUSE, multipath=True)),
+        (ALL, Export.FUSE, ONE, Plan(Export.FUSE, multipath=True)),
         (BARE, Export.AUTO, ONE, Plan(Export.FUSE)),
         (BARE, Export.AUTO, TWO, Plan(Export.FUSE, anchored=True)),
+        (ALL, Export.FUSE, TWO, Plan(Export.FUSE, anchored=True)),
         (ALL, Export.VHOST_USER, ONE, Plan(Export.VHOST_USER)),
         (ALL, Export.VHOST_USER, TWO, Plan(Export.VHOST_USER, anchored=True)),
     ],
