@@ -2,10 +2,13 @@
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from agent.storage.host import Host, ProgramFailed
 from agent.storage.lun.errors import StillOpen
+
+_OF_ONE_MOUNT = ("ro", "nosuid", "nodev", "noexec", "noatime", "nodiratime", "relatime", "strictatime")
 
 
 def is_mounted(path: Path) -> bool:
@@ -17,12 +20,13 @@ def is_mounted(path: Path) -> bool:
     return False
 
 
-async def bind(host: Host, source: Path, target: Path, *, read_only: bool) -> None:
+async def bind(host: Host, source: Path, target: Path, flags: Sequence[str]) -> None:
+    """Flags that concern the whole file system are for its first mount, and have no effect here."""
     if not is_mounted(target):
         await host.run("mount", "--bind", source, target)
-    if read_only:
+    if own := [flag for flag in flags if flag in _OF_ONE_MOUNT]:
         # Also if it was mounted already: a kill may have come between the two.
-        await host.run("mount", "--options=remount,bind,ro", target)
+        await host.run("mount", f"--options=remount,bind,{','.join(own)}", target)
 
 
 async def unmount(host: Host, path: Path) -> None:

@@ -9,7 +9,7 @@ from agent.storage.catalog import owning
 from agent.storage.catalog.model import Attachment, Volume
 from agent.storage.csi.arguments import FILESYSTEMS
 from agent.storage.errors import WrongState
-from agent.storage.host import Host, HostError
+from agent.storage.host import Host, HostError, ProgramFailed
 from agent.storage.node.site import Site
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,11 @@ async def mount(
         # A clone has its source's UUID, and XFS would refuse to mount both.
         options = [*flags, *["nouuid"] * (kind == "xfs"), "ro" if attachment.read_only else ""]
         listed = ",".join(filter(None, options)) or "defaults"
-        await host.run("mount", f"--types={kind}", f"--options={listed}", device, path, timeout=_HOUR)
+        try:
+            await host.run("mount", f"--types={kind}", f"--options={listed}", device, path, timeout=_HOUR)
+        except ProgramFailed as failure:
+            # Without the command: CSI allows for secrets among the flags.
+            raise HostError(f"cannot mount volume {volume.id}: {' '.join(failure.stderr.split())}") from None
     if not new and not attachment.read_only and "ro" not in flags:
         # The volume may be larger than its source, or have been expanded while nobody had it.
         try:

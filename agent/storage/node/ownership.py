@@ -31,13 +31,11 @@ class Ownership:
         """Before any layer is opened. Raises HeldElsewhere for as long as another node has the lease."""
         volume, node = catalog.volume(self._volume_id), self._site.options.name
         try:
-            images = await self.leases.take(catalog)
-            await self.room.reserve(images[-1], volume.owner.size if volume.owner else volume.size)
-            names = _names(images)
+            names = _names(await self.leases.take(catalog))
             return await self._site.keeper.change(lambda now: owning.claim(now, volume.id, node, names))
         except Exception:
             if not is_owner(volume, node):
-                await self.leases.give_up()
+                await self.leases.give_up_exclusive()
             raise
 
     async def switch(self, daemon: Daemon, catalog: Catalog) -> None:
@@ -45,7 +43,7 @@ class Ownership:
         volume = catalog.volume(self._volume_id)
         if _names(self.images) == catalog.chain(volume.head):
             return
-        images = await self.leases.take(catalog)
+        images = await self.leases.take(catalog, in_use=self.images)
         if volume.owner and volume.owner.chain[-1] != volume.head:
             await self.room.reserve(images[-1], volume.size)
         await self.chores.stop_stream(daemon)

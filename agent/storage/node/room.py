@@ -45,8 +45,8 @@ class Room:
             ) from None
 
     async def keep_ahead(self, daemon: Daemon, head: Image, size: int) -> bool:
-        """Extend the head as far as is due, and ask for an event when more is. Says whether it grew."""
-        before = size_of(head.device)
+        """Extend the head as far as is due, and ask for an event when more is. Says whether it did either."""
+        acted = False
         while True:
             room, filling = size_of(head.device), await chain.filling(daemon, head.name)
             self.overrun = filling.highest > room
@@ -60,7 +60,8 @@ class Room:
             else:
                 self.short = False
                 break
-        return room > before
+            acted = True
+        return acted
 
     async def _extend(self, head: Image, room: int, wanted: int) -> bool:
         if time.monotonic() < self._not_before:

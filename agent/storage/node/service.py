@@ -141,7 +141,8 @@ class Node:
         staged = self._at(request.volume_id, request.volume_path)
         response, trouble = csi.NodeGetVolumeStatsResponse(), staged.trouble
         if not staged.has_filesystem:
-            response.usage.add(unit=csi.VolumeUsage.BYTES, total=staged.tender.size)
+            size = staged.tender.size or (await self._site.keeper.read()).volume(request.volume_id).size
+            response.usage.add(unit=csi.VolumeUsage.BYTES, total=size)
         elif not mounts.is_mounted(Path(request.volume_path)):
             trouble = f"it is no longer mounted at {request.volume_path}"
         else:

@@ -67,7 +67,8 @@ class Staged:
 
     async def publish(self, path: Path, target: Target) -> None:
         host, note = self._site.host, self.note
-        if self._is_cut_off or (self.has_filesystem and not mounts.is_mounted(Path(note.path))):
+        unmounted = self.has_filesystem and not mounts.is_mounted(Path(note.path))
+        if self.tender.device is None or self._is_cut_off or unmounted:
             await self.stage()
         self._save(replace(self.note, targets={**self.note.targets, str(path): target}))
         source, read_only = Path(self.note.device), target.read_only or note.attachment.read_only
@@ -80,7 +81,7 @@ class Staged:
             elif read_only:
                 source = await read_only_view(host, source)
             _make_target(path, folder=self.has_filesystem or note.plan.export is Export.VHOST_USER)
-            await mounts.bind(host, source, path, read_only=read_only)
+            await mounts.bind(host, source, path, [*target.flags, *["ro"] * read_only])
         except Exception:
             if str(path) not in note.targets:
                 await self.unpublish(path)
@@ -109,16 +110,14 @@ class Staged:
         tender, options = self.tender, self._site.options
         deadline = time.monotonic() + options.patience_seconds
         while True:
-            reason: Exception = Pending(f"the owner of volume {self.note.volume} has not expanded it yet")
             try:
-                await tender.tend()
-            except (Pending, HeldElsewhere, NoSuchVolume) as error:
-                reason = error
-            else:
+                held_up = await tender.tend()
                 if tender.device and tender.size >= size:
                     return tender.device
-            if time.monotonic() >= deadline:
-                raise reason
+                raise held_up or Pending(f"the owner of volume {self.note.volume} has not expanded it yet")
+            except (Pending, HeldElsewhere, NoSuchVolume):
+                if time.monotonic() >= deadline:
+                    raise
             await asyncio.sleep(options.poll_seconds)
 
     async def _let_go(self) -> None:

@@ -12,13 +12,15 @@ from contextlib import suppress
 from pathlib import Path
 
 from agent.storage.catalog.model import Catalog, Volume
-from agent.storage.errors import Pending, WrongState
+from agent.storage.errors import Exhausted, Pending, WrongState
 from agent.storage.export.plan import Plan
 from agent.storage.export.stack import Stack
+from agent.storage.host import HostError
 from agent.storage.lun.errors import HeldElsewhere, NoSpace
 from agent.storage.node import link
 from agent.storage.node.chores import EXPECTED
 from agent.storage.node.ownership import Ownership, is_owner
+from agent.storage.node.room import RETRY_SECONDS
 from agent.storage.node.site import Site
 from agent.storage.qsd import chain
 from agent.storage.qsd.daemon import Daemon, kill
@@ -70,23 +72,16 @@ class Tender:
             if self._daemon:
                 await self._daemon.disconnect()
 
-    async def tend(self) -> None:
-        """One pass. It raises what kept it from its end, and keeps that in `problem`."""
+    async def tend(self) -> Exception | None:
+        """One pass. It raises what keeps the volume from being served, and returns what delays a change."""
         async with self._turn:
-            if self._closed:
-                return
             try:
-                await self._tend()
+                held_up = None if self._closed else await self._tend()
             except Exception as error:
-                if (problem := str(error) or type(error).__name__) != self.problem:
-                    level = logging.INFO if isinstance(error, Pending | HeldElsewhere) else logging.WARNING
-                    trace = not isinstance(error, EXPECTED)
-                    log.log(level, "volume %s: %s", self._volume_id, problem, exc_info=trace)
-                if type(error) is not self._failure:
-                    self._delay = SOON_SECONDS
-                self.problem, self._failure = problem, type(error)
+                self._note(error)
                 raise
-            self.problem, self._failure = "", None
+            self._note(held_up)
+            return held_up
 
     async def close(self) -> None:
         """Remove the device, and give the volume up. A second node takes over without being asked."""
@@ -108,6 +103,16 @@ class Tender:
             self._closed = True
             self.wake()
 
+    def _note(self, error: Exception | None) -> None:
+        problem = (str(error) or type(error).__name__) if error else ""
+        if error and problem != self.problem:
+            level = logging.INFO if isinstance(error, Pending | HeldElsewhere) else logging.WARNING
+            trace = None if isinstance(error, EXPECTED) else error
+            log.log(level, "volume %s: %s", self._volume_id, problem, exc_info=trace)
+        if error and type(error) is not self._failure:
+            self._delay = SOON_SECONDS
+        self.problem, self._failure = problem, type(error) if error else None
+
     async def _rest(self) -> None:
         waits: list[asyncio.Task[object]] = [asyncio.create_task(self._woken.wait())]
         if self._daemon and (self._daemon.connected or not self.problem):
@@ -118,7 +123,7 @@ class Tender:
             for wait in waits:
                 wait.cancel()
 
-    async def _tend(self) -> None:
+    async def _tend(self) -> Exception | None:
         await self._find_daemon()
         catalog = await self._site.keeper.read()
         await self._stop_if_deposed(catalog)
@@ -131,10 +136,10 @@ class Tender:
                 )
             if (claimed := await self._try_to_claim(catalog, volume)) is None:
                 await self._follow(volume)
-                return
+                return None
             catalog = claimed
             await self._replace_daemon()
-        await self._own(catalog)
+        return await self._own(catalog)
 
     async def _find_daemon(self) -> None:
         if self._daemon and self._daemon.connected:
@@ -158,6 +163,7 @@ class Tender:
             log.error("this node has lost the lease of volume %s: killing its daemon", self._volume_id)
             await self._end_daemon()
             await self._relay.cut(None)
+            await self._ownership.leases.give_up()
 
     async def _abandon(self) -> None:
         """Nothing will serve the I/O that is waiting, and a process cannot even be killed while it waits."""
@@ -176,8 +182,8 @@ class Tender:
         if volume.owner and not mine and time.monotonic() < self._next_try_for_lease:
             return None
         if not mine:
-            # Any that this node is noted to have are from before another had them.
-            await self._ownership.leases.give_up()
+            # One that this node is noted to have is from before another had it.
+            await self._ownership.leases.give_up_exclusive()
         try:
             claimed = await self._ownership.claim(catalog)
         except HeldElsewhere:
@@ -204,34 +210,47 @@ class Tender:
             await link.go_through(daemon, owner.link)
         await self._expose(daemon, owner.size)
         await self._stack.resume()
+        await self._ownership.leases.share(owner.chain[:-1])
         # Only the owner learns that its head was full, and has grown.
         self._delay = min(self._delay, 1.0)
 
-    async def _own(self, catalog: Catalog) -> None:
+    async def _own(self, catalog: Catalog) -> Exception | None:
         daemon, ownership, volume = self._daemon, self._ownership, catalog.volume(self._volume_id)
         assert daemon is not None and volume.owner is not None
-        size, held_up = volume.owner.size, None
+        held_up: Exception | None = None
         try:
             await ownership.switch(daemon, catalog)
-            self.owns = True
-            if size < volume.size:
-                await ownership.resize(daemon, volume.size)
-                size, self._exposed = volume.size, None
         except (NoSpace, HeldElsewhere) as error:
-            # The volume goes on as it is.
-            if not (ownership.images and size):
+            if not ownership.images:
                 raise
             held_up = error
-        grew = await self.room.keep_ahead(daemon, ownership.images[-1], size)
+        self.owns = True
+        size = volume.owner.size or await chain.size_of(daemon)
+        await self.room.reserve(ownership.images[-1], size)
+        if size < volume.size and not held_up:
+            try:
+                await ownership.resize(daemon, volume.size)
+                size, self._exposed = volume.size, None
+            except NoSpace as error:
+                held_up = error
+        await self._keep_writing(daemon, size)
+        try:
+            served = await self._relay.serve(daemon, volume, size)
+        except (HostError, Exhausted) as error:
+            served, held_up = None, error
+        await ownership.report(size, served)
+        await ownership.chores.start(daemon, ownership.images, volume.absorb, size)
+        return held_up
+
+    async def _keep_writing(self, daemon: Daemon, size: int) -> None:
+        filling = await self.room.keep_ahead(daemon, self._ownership.images[-1], size)
         await self._expose(daemon, size)
         resumed = not self.room.overrun and await self._stack.resume()
-        if grew or resumed or self.room.short:
-            # A write that has failed may not have reached the kernel yet.
-            self._delay = 1.0 if self.room.short else SOON_SECONDS
-        await ownership.report(size, await self._relay.serve(daemon, volume, size))
-        await ownership.chores.start(daemon, ownership.images, volume.absorb, size)
-        if held_up:
-            raise held_up
+        if self.room.short:
+            self._delay = min(self._delay, RETRY_SECONDS)
+        elif filling or resumed:
+            # A write that is failing may not have reached the kernel yet.
+            self._delay = SOON_SECONDS
 
     async def _expose(self, daemon: Daemon, size: int) -> None:
         if self._exposed != (daemon, size) or not self._stack.is_whole:

@@ -101,6 +101,15 @@ async def test_a_snapshot_without_room_waits_and_the_writer_goes_on(open_rig):
         await writer.verify(node.target(volume))
 
 
+async def test_a_volume_that_was_expanded_past_the_groups_room_can_still_be_used(open_rig):
+    async with open_rig(capacity=40 * MIB) as rig:
+        node, volume = await rig.driver(), await rig.volume()
+        await write(await node.open(volume), 0, b"a" * PAGE)
+        assert "RESOURCE_EXHAUSTED" in await refusal(node.expand(volume, 64 * MIB))
+        await node.close(volume)
+        assert await read(await node.open(volume), 0, 64 * MIB) == (b"a" * PAGE).ljust(SIZE, b"\0")
+
+
 async def test_io_goes_on_without_the_driver_and_the_next_one_takes_up_the_same_daemon(rig):
     node, volume = await rig.driver(), await rig.volume()
     async with Writer(await node.open(volume)) as writer:

@@ -30,6 +30,7 @@ async def test_a_file_system_is_made_once_and_every_call_can_be_repeated(rig):
     shown = await node.publish(volume, use, "reader", readonly=True)
     with pytest.raises(OSError, match="Read-only"):
         (shown / "other").touch()
+    assert os.statvfs(shown).f_flag & os.ST_NOATIME
     assert "FAILED_PRECONDITION" in await refusal(node.unstage(volume))
     await node.unpublish(volume, "reader")
     for _ in range(2):

@@ -62,9 +62,13 @@ async def test_snapshots_expansion_and_restarts_work_while_two_are_attached(rig)
             await node.start()
         await daemon.kill(first.folder(volume) / "relay")
         await writer.goes_on()
-    assert (await rig.entry(volume)).owner.link == link
-    assert await read(first.target(volume), 2 * SIZE - PAGE, PAGE) == b"e" * PAGE
-    await writer.verify(first.target(volume))
+        assert (await rig.entry(volume)).owner.link == link
+        assert await read(first.target(volume), 2 * SIZE - PAGE, PAGE) == b"e" * PAGE
+        # It has the frozen layer's lease ready for the handover.
+        await eventually(second.lun.group.holders)
+        await first.close(volume)
+        await writer.goes_on()
+    await writer.verify(second.target(volume))
 
 
 async def test_the_link_serves_only_who_has_its_key_and_only_while_two_are_attached(rig):
@@ -145,9 +149,13 @@ async def test_an_owner_that_finds_another_in_its_place_writes_no_more_and_fails
     assert await read(await other.open(volume, SHARED_BLOCK), 0, PAGE) == b"a" * PAGE
 
 
-async def test_an_owner_with_no_address_shares_nothing_and_the_second_node_says_so(rig):
-    first, second = await rig.driver("node-a", address=""), await rig.driver("node-b", patience_seconds=0)
-    volume = await rig.volume()
-    await first.open(volume, SHARED_BLOCK)
-    assert "with a peer address?" in await refusal(second.open(volume, SHARED_BLOCK))
+async def test_an_owner_that_cannot_serve_a_second_node_goes_on_and_both_say_why(rig):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        first = await rig.driver("node-a", ports=range(port, port + 1))
+        second, volume = await rig.driver("node-b", patience_seconds=0), await rig.volume()
+        await first.open(volume, SHARED_BLOCK)
+        assert "does not serve it to this node" in await refusal(second.open(volume, SHARED_BLOCK))
+        await eventually(lambda: "are all in use" in first.state_of(volume).trouble)
+        await rig.snapshot("s", volume)
     assert leftovers(second.state) == []
