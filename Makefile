@@ -8,7 +8,7 @@ READY := .venv/ready
 # Passed through the environment, so that a path with spaces or quotes stays one word.
 export SCENARIO TRACE
 
-.PHONY: sim up test test-guests lint bench bench-admission bench-fidelity bench-trace bench-health bench-cluster bench-commands bench-storage sweep-storage generate pin clean
+.PHONY: sim up test test-guests lint bench bench-admission bench-fidelity bench-trace bench-health bench-cluster bench-commands bench-storage bench-handover bench-vduse sweep-storage generate pin clean
 
 sim: $(READY)
 	@$(BIN)/gpuplane sim run "$$SCENARIO"
@@ -54,6 +54,12 @@ bench-commands: .venv/ready-dev
 
 bench-storage: .venv/ready-dev
 	$(BIN)/python -m benchmarks.storage
+
+bench-handover: .venv/ready-dev
+	$(BIN)/python -m benchmarks.handover
+
+bench-vduse: .venv/ready-dev
+	$(BIN)/python -m benchmarks.vduse
 
 generate: .venv/ready-dev
 	$(BIN)/python -m gpuplane.api.crds crds

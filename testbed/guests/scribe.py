@@ -19,9 +19,9 @@ LANES = 2
 SPAN = 64 << 20
 _SLOTS = SPAN // BLOCK // LANES
 # Coprime with the slots, so each has its turn, and short, so new clusters are needed for a long while.
-_STRIDE = 3
+_STRIDE = 7
 # Leaves the guest's one processor some time for the driver.
-_REST_SECONDS = 0.03
+_REST_SECONDS = 0.1
 
 
 class Lane:

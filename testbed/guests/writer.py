@@ -48,7 +48,7 @@ class Writer:
             self._running.cancel()
             await asyncio.wait([self._running])
 
-    async def advance(self, writes: int = 20) -> None:
+    async def advance(self, writes: int = 10) -> None:
         """Return once that many more are flushed."""
         running, goal = self._running, self.flushed() + writes
         assert running
