@@ -10,13 +10,11 @@ from pathlib import Path
 from testbed.guests.channel import COMMANDS, Channel
 
 
-async def main() -> None:
-    [port] = Path("/dev").glob("vport*p1")
-    line = port.open("r+b", buffering=0)
+async def main(line: int) -> None:
     loop, reader = asyncio.get_running_loop(), asyncio.StreamReader()
     protocol = asyncio.StreamReaderProtocol(reader)
-    await loop.connect_read_pipe(lambda: protocol, line)
-    outgoing, _ = await loop.connect_write_pipe(asyncio.Protocol, open(os.dup(line.fileno()), "wb", 0))  # noqa: ASYNC230, SIM115
+    await loop.connect_read_pipe(lambda: protocol, os.fdopen(line, "rb", 0))
+    outgoing, _ = await loop.connect_write_pipe(asyncio.Protocol, os.fdopen(os.dup(line), "wb", 0))
     channel = Channel(reader, asyncio.StreamWriter(outgoing, protocol, reader, loop))
     async with await asyncio.start_unix_server(_run, COMMANDS, limit=1 << 24):
         channel.announce()
@@ -51,4 +49,5 @@ def _text(file: int) -> str:
 
 
 if __name__ == "__main__":
-    asyncio.run(main())
+    [port] = Path("/dev").glob("vport*p1")
+    asyncio.run(main(os.open(port, os.O_RDWR)))

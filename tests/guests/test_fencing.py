@@ -1,9 +1,7 @@
 """A node takes a volume from another only when that one can write no more."""
 
-import asyncio
 import time
 
-import grpc
 import pytest
 
 from testbed.guests import kernel, san
@@ -42,6 +40,9 @@ async def test_an_owner_that_loses_its_lease_while_writing_is_reset_before_anoth
     a, b = csi.nodes
     claim = await csi.create(64 * MIB, block=True)
     device = await a.open(claim)
+    # A node without leases extends nothing, and a pause for room is not what is to stop this writer.
+    [head] = await kernel.open_layers(a.guest)
+    await a.guest.run("lvextend", "--size=80m", f"{san.GROUP}/{head}")
     writer = Writer(a.guest.exchange)
     async with writer.writing(a.guest, device, doomed=True):
         await a.guest.shell(CUT_OFF)
@@ -49,10 +50,10 @@ async def test_an_owner_that_loses_its_lease_while_writing_is_reset_before_anoth
         await csi.force_detach(claim, a)
         await b.open(claim)
         assert await a.guest.ending() == "watchdog"
-        opened = time.time()
-    last_write = writer.journal.stat().st_mtime
-    print(
-        f"the owner wrote for {last_write - cut:.0f} s more, and the other node opened after {opened - cut:.0f} s"
-    )
-    assert last_write - cut > 8 * san.IO_TIMEOUT - RENEWAL_SECONDS
-    await writer.check(b.guest, device)
+    wrote, waited = writer.journal.stat().st_mtime - cut, time.time() - cut
+    print(f"the owner wrote for {wrote:.0f} s more, and the other node had the volume after {waited:.0f} s")
+    # sanlock gives its leases up for lost when it could not renew them for this long.
+    assert wrote > 8 * san.IO_TIMEOUT
+
+    async with writer.writing(b.guest, device):
+        await writer.check(b.guest, device)
