@@ -6,6 +6,7 @@ from collections.abc import Callable
 from agent.storage.catalog import owning
 from agent.storage.catalog.model import Catalog, Link, Volume
 from agent.storage.export.plan import Plan
+from agent.storage.lun.errors import NoSpace
 from agent.storage.node.chores import Chores
 from agent.storage.node.leases import Leases
 from agent.storage.node.room import Room
@@ -38,11 +39,14 @@ class Ownership:
                 await self.leases.give_up_exclusive()
             raise
 
+    def follows(self, catalog: Catalog) -> bool:
+        return _names(self.images) == catalog.chain_of(self._volume_id)
+
     async def switch(self, daemon: Daemon, catalog: Catalog) -> None:
         """To the catalog's chain. This takes a snapshot, and lets go of layers that have been merged."""
-        volume = catalog.volume(self._volume_id)
-        if _names(self.images) == catalog.chain(volume.head):
+        if self.follows(catalog):
             return
+        volume = catalog.volume(self._volume_id)
         images = await self.leases.take(catalog, in_use=self.images)
         if volume.owner and volume.owner.chain[-1] != volume.head:
             await self.room.reserve(images[-1], volume.size)
@@ -52,7 +56,13 @@ class Ownership:
         await self.leases.give_up(keep=_names(images))
         self.images = images
 
+    async def keep_ahead(self, daemon: Daemon, size: int) -> bool:
+        heads = self.images[-1:] or await chain.writable_layers(daemon)
+        return any([await self.room.keep_ahead(daemon, head, size) for head in heads])
+
     async def resize(self, daemon: Daemon, size: int) -> None:
+        if self.room.overrun:
+            raise NoSpace(f"volume {self._volume_id} cannot be expanded while it waits for room")
         await self.room.reserve(self.images[-1], size)
         await self.chores.stop_stream(daemon)
         await exports.stop_serving_all(daemon)

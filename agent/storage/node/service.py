@@ -197,9 +197,7 @@ class Node:
 
     def _at(self, volume_id: str, path: str) -> Staged:
         staged = self._volumes.staged.get(volume_id)
-        if not (
-            staged and staged.note.device and str(Path(path)) in (staged.note.path, *staged.note.targets)
-        ):
+        if not (staged and staged.is_at(Path(path))):
             raise NotFound(f"there is no volume {volume_id!r} at {path!r}")
         return staged
 

@@ -45,6 +45,19 @@ class Staged:
             )
         return self.tender.problem
 
+    def is_at(self, path: Path) -> bool:
+        """The kubelet asks about a block volume at a bind mount of its own."""
+        note = self.note
+        if not note.device:
+            return False
+        if str(path) in (note.path, *note.targets):
+            return True
+        with suppress(OSError, ValueError):
+            if note.attachment.block and path.is_absolute() and path.is_block_device():
+                ours = filter(None, (Path(note.device), loop.on(Path(note.device))))
+                return path.stat().st_rdev in [device.stat().st_rdev for device in ours]
+        return False
+
     async def stage(self) -> None:
         site, path = self._site, Path(self.note.path)
         device = await self._served()

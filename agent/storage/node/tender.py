@@ -23,7 +23,7 @@ from agent.storage.node.ownership import Ownership, is_owner
 from agent.storage.node.room import RETRY_SECONDS
 from agent.storage.node.site import Site
 from agent.storage.qsd import chain
-from agent.storage.qsd.daemon import Daemon, kill
+from agent.storage.qsd.daemon import Daemon, DaemonError, kill
 
 log = logging.getLogger(__name__)
 
@@ -218,6 +218,9 @@ class Tender:
         daemon, ownership, volume = self._daemon, self._ownership, catalog.volume(self._volume_id)
         assert daemon is not None and volume.owner is not None
         held_up: Exception | None = None
+        if volume.owner.size and (volume.owner.size < volume.size or not ownership.follows(catalog)):
+            # A switch flushes and a resize writes, so neither can succeed on a head that is full.
+            await ownership.keep_ahead(daemon, volume.owner.size)
         try:
             await ownership.switch(daemon, catalog)
         except (NoSpace, HeldElsewhere) as error:
@@ -233,6 +236,8 @@ class Tender:
                 size, self._exposed = volume.size, None
             except NoSpace as error:
                 held_up = error
+            except DaemonError as error:
+                held_up, self._exposed = error, None
         await self._keep_writing(daemon, size)
         try:
             served = await self._relay.serve(daemon, volume, size)
@@ -243,7 +248,7 @@ class Tender:
         return held_up
 
     async def _keep_writing(self, daemon: Daemon, size: int) -> None:
-        filling = await self.room.keep_ahead(daemon, self._ownership.images[-1], size)
+        filling = await self._ownership.keep_ahead(daemon, size)
         await self._expose(daemon, size)
         resumed = not self.room.overrun and await self._stack.resume()
         if self.room.short:

@@ -5,10 +5,11 @@ Each function states what is wanted and may be repeated, so nothing about a daem
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from agent.storage.qsd.daemon import Daemon
-from agent.storage.qsd.images import MIB, Image
+from agent.storage.qsd.images import CLUSTER, MIB, Image
 
 TOP = "top"
 ERRORS = "errors"
@@ -49,6 +50,15 @@ async def has_chain(daemon: Daemon) -> bool:
     # A stream puts a filter of its own between the top and the head.
     present = await nodes(daemon)
     return TOP in present and any(name.startswith(_IMAGE) for name in present)
+
+
+async def writable_layers(daemon: Daemon) -> list[Image]:
+    """The head, and its successor if a switch was cut short."""
+    present = await nodes(daemon)
+    names = [
+        name[len(_IMAGE) :] for name, node in present.items() if name.startswith(_IMAGE) and not node["ro"]
+    ]
+    return [Image(name, Path(present[_DEVICE + name]["file"])) for name in names]
 
 
 async def open_chain(daemon: Daemon, chain: Sequence[Image]) -> None:
@@ -164,8 +174,9 @@ def _image_options(layer: str, backing: str | None, *, writable: bool) -> dict[s
         "read-only": not writable,
         "cache": _DIRECT,
         "l2-cache-size": _L2_CACHE,
-        # A miss reads, and a first write to a place rewrites, this much and not a whole cluster.
-        "l2-cache-entry-size": 4096,
+        # Never less, which is QEMU's choice for a large image. When a new table finds no room, QEMU forgets
+        # only its first entry in the cache, and later writes the rest over whatever has got that cluster.
+        "l2-cache-entry-size": CLUSTER,
     }
 
 

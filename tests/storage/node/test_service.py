@@ -78,6 +78,16 @@ async def test_a_device_grows_and_a_read_only_one_cannot_be_written(rig):
     assert leftovers(node.state) == []
 
 
+async def test_a_device_is_found_at_any_path_that_leads_to_it(rig):
+    node, volume, elsewhere = await rig.driver(), await rig.volume(), rig.folder / "elsewhere"
+    elsewhere.touch()
+    asked = {"volume_id": volume, "volume_path": str(elsewhere)}
+    device = await node.open(volume)
+    assert "NOT_FOUND" in await refusal(node.call("node_get_volume_stats", **asked))
+    await rig.host.run("mount", "--bind", device, elsewhere)
+    assert (await node.call("node_get_volume_stats", **asked)).usage[0].total == SIZE
+
+
 async def test_a_device_that_is_still_open_is_not_unstaged(rig):
     node, volume = await rig.driver(), await rig.volume()
     device = (await node.open(volume)).stat().st_rdev
