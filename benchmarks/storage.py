@@ -27,8 +27,8 @@ from testbed.storage.drivers import Drivers, launcher
 from testbed.storage.scratch import scratch_folder
 
 SNAPSHOTS = 5
-ROUNDS = 9
-TRIAL_SECONDS = 0.4
+ROUNDS = 21
+TRIAL_SECONDS = 0.2
 # A volume's first part is written before the first snapshot and then only read. Its second is written.
 PART = 256 * MIB
 SIZE = 2 * PART
@@ -57,7 +57,7 @@ LOADS = (
 
 async def fio(host: Host, *options: str) -> list[float]:
     """The IOPS of each job."""
-    report = await host.run("fio", "--output-format=json", *options)
+    report = await host.run("fio", "--output-format=json", "--thread", "--gtod_reduce=1", "--eta=never", *options)
     jobs = json.loads(report[report.index("{") :])["jobs"]
     return [job["read"]["iops"] + job["write"]["iops"] for job in jobs]
 
@@ -147,7 +147,9 @@ async def compare(host: Host, folders: dict[str, Path], export: str) -> list[Fig
 
 
 async def measure(folder: Path) -> list[Figure]:
-    host, file = Host(programs=[programs.folder()]), folder / "lun"
+    host, file = Host(programs=[programs.folder()]), folder / "memory/lun"
+    # No disk's latency hides what the layers cost, and none adds its noise.
+    await host.run("mount", "--mkdir", "--types=tmpfs", "tmpfs", file.parent)
     folders = await make_volumes(host, file) | {RAW: await make_raw(host, file)}
     over_fuse = await compare(host, folders, "FUSE")
     for each in folders.values():
