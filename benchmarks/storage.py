@@ -27,8 +27,8 @@ from testbed.storage.drivers import Drivers, launcher
 from testbed.storage.scratch import scratch_folder
 
 SNAPSHOTS = 5
-ROUNDS = 21
-TRIAL_SECONDS = 0.2
+ROUNDS = 12
+TRIAL_SECONDS = 0.25
 # A volume's first part is written before the first snapshot and then only read. Its second is written.
 PART = 256 * MIB
 SIZE = 2 * PART

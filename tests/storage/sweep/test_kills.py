@@ -29,8 +29,8 @@ def test_after_a_kill_a_retry_finishes_nothing_leaks_and_flushed_data_is_intact(
         return asyncio.run(asyncio.wait_for(play(STORIES[name], choose, launcher, host), STORY_SECONDS))
 
     if not WHOLE:
-        # Few operations have more points than this, and a driver that has fewer is not killed.
-        assert tell(lambda victim: random.Random(f"{name} {victim}").randint(1, 12)).kills
+        # Operations have from 2 to 60 points, and a driver that has fewer than its number is not killed.
+        assert tell(lambda victim: round(40 ** random.Random(f"{name} {victim}").random())).kills
         return
     # In round n, each driver dies at its nth point of each operation, until none has that many.
     total = 0
