@@ -45,6 +45,8 @@ class Folding:
         self._told: set[Merge | Stream] = set()
         # Of those that were short of room. Measuring again would take leases, and keep nodes from them.
         self._needs: dict[Merge | Stream, int] = {}
+        # Of the streams that owners were told to do: the size at which the head has the room.
+        self._goals: dict[Stream, int] = {}
 
     async def fold_one(self) -> bool:
         """One of those that need no owner. False if none can be done now."""
@@ -72,7 +74,7 @@ class Folding:
         return False
 
     async def direct_owners(self) -> None:
-        """Order the streams for which there is room, and call off those for which there no longer is."""
+        """Order the streams for which there is room, and call off those that would take the writers'."""
         catalog = await self._keeper.read()
         wanted: dict[str, Stream] = {}
         for fold in self._due(catalog):
@@ -80,6 +82,7 @@ class Folding:
                 wanted.setdefault(fold.volume, fold)
         orders = await self._affordable(catalog, list(wanted.values())) if wanted else []
         await self._keeper.change(lambda catalog: merging.order_streams(catalog, orders))
+        self._goals = {stream: goal for stream, goal in self._goals.items() if stream in orders}
 
     async def _affordable(self, catalog: Catalog, streams: list[Stream]) -> list[Stream]:
         room = await self._room(catalog)
@@ -93,9 +96,16 @@ class Folding:
             except HostError as error:
                 self._failed(stream, error)
                 continue
-            # One that is under way has taken an unknown part of its room already.
-            under_way = volume.absorb == stream.layers
-            if not need or (room.free >= room.reserved if under_way else room.allows(promised + need)):
+            size = room.sizes.get(stream.head, 0)
+            if volume.absorb == stream.layers:
+                # An owner takes the room first, to within a step. From then on, calling it off would give
+                # nothing back and keep the layers too. One that an earlier controller ordered has done so.
+                need = min(need, max(0, self._goals.get(stream, 0) - self._growth.chunk - size))
+                affordable = room.free >= room.reserved
+            else:
+                self._goals[stream] = size + need
+                affordable = room.allows(promised + need)
+            if affordable or not need:
                 orders.append(stream)
                 promised += need
             else:
