@@ -55,16 +55,6 @@ class Janitor:
             for chore in (self._remove_retired, self._folding.direct_owners, self._folding.fold_one):
                 chores.create_task(self._repeat(chore, RECHECK_SECONDS, on_change=True))
 
-    async def drain(self) -> None:
-        """Do all that can be done now, one thing after another."""
-        await self._clear_up()
-        await self._retire_strays()
-        await self._remove_retired()
-        while await self._folding.fold_one():
-            await self._remove_retired()
-        await self._remove_retired()
-        await self._folding.direct_owners()
-
     async def _repeat(
         self, chore: Callable[[], Awaitable[object]], seconds: float, *, on_change: bool
     ) -> None:

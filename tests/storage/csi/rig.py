@@ -13,10 +13,10 @@ from agent.storage.csi.controller import Controller
 from agent.storage.csi.identity import Identity
 from agent.storage.csi.provisioner import Provisioner
 from agent.storage.csi.server import serving
-from agent.storage.janitor.janitor import Janitor
 from agent.storage.janitor.jobs import Jobs
 from agent.storage.lun.group import Lease
 from agent.storage.qsd.growth import Growth
+from tests.storage.janitor.stepped import SteppedJanitor
 from tests.support.opener import Opener
 
 MIB = 2**20
@@ -46,7 +46,9 @@ class Rig:
         self.host, self.lun, self.group, self.far, self.state = host, lun, lun.group, far.group, state
         self.keeper, self.jobs = Keeper(lun.store), Jobs(lun.group, state)
         self.provisioner = Provisioner(host, lun.group, self.keeper, self.jobs, growth, patience_seconds=0.05)
-        self.janitor = Janitor(host, lun.group, self.keeper, self.jobs, growth, foreign_draft_seconds=0)
+        self.janitor = SteppedJanitor(
+            host, lun.group, self.keeper, self.jobs, growth, foreign_draft_seconds=0
+        )
         self.call = None
 
     def creating(self, name, size=SIZE, *, snapshot=None, clone=None, uses=(BLOCK,), **more):

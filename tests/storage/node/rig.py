@@ -10,13 +10,13 @@ from agent.storage.csi.client import connect
 from agent.storage.csi.controller import Controller
 from agent.storage.csi.provisioner import Provisioner
 from agent.storage.csi.server import serving
-from agent.storage.janitor.janitor import Janitor
 from agent.storage.janitor.jobs import Jobs
 from agent.storage.node import service
 from agent.storage.node.options import NodeOptions
 from agent.storage.qsd import daemon
 from agent.storage.qsd.growth import Growth
 from tests.storage.csi.rig import BLOCK, MIB
+from tests.storage.janitor.stepped import SteppedJanitor
 
 GROWTH = Growth(8 * MIB)
 SIZE = 16 * MIB
@@ -123,7 +123,7 @@ class Rig:
         self.controller = Controller(
             self.keeper, Provisioner(host, lun.group, self.keeper, jobs, GROWTH, **settings)
         )
-        self.janitor = Janitor(host, lun.group, self.keeper, jobs, GROWTH)
+        self.janitor = SteppedJanitor(host, lun.group, self.keeper, jobs, GROWTH)
         self._open_lun, self._stack = open_lun, stack
 
     async def driver(self, name="node-a", **options):
