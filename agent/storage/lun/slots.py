@@ -150,6 +150,4 @@ def _padded(length: int) -> int:
 
 
 def _damaged() -> Damaged:
-    return Damaged(
-        "both copies of the catalog are damaged: restore gpuplane_catalog from a backup of the LUN"
-    )
+    return Damaged("both copies of the catalog are damaged: restore the whole LUN from a backup")
