@@ -99,7 +99,7 @@ class Folding:
             size = room.sizes.get(stream.head, 0)
             if volume.absorb == stream.layers:
                 # An owner takes the room first, to within a step. From then on, calling it off would give
-                # nothing back and keep the layers too. One that an earlier controller ordered has done so.
+                # nothing back and keep the layers too. An earlier controller's order is left to finish.
                 need = min(need, max(0, self._goals.get(stream, 0) - self._growth.chunk - size))
                 affordable = room.free >= room.reserved
             else:
