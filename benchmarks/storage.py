@@ -57,7 +57,9 @@ LOADS = (
 
 async def fio(host: Host, *options: str) -> list[float]:
     """The IOPS of each job."""
-    report = await host.run("fio", "--output-format=json", "--thread", "--gtod_reduce=1", "--eta=never", *options)
+    report = await host.run(
+        "fio", "--output-format=json", "--thread", "--gtod_reduce=1", "--eta=never", *options
+    )
     jobs = json.loads(report[report.index("{") :])["jobs"]
     return [job["read"]["iops"] + job["write"]["iops"] for job in jobs]
 
