@@ -8,6 +8,7 @@ from functools import partial
 import psutil
 import pytest
 
+from agent.storage.lun import file as file_group
 from gpuplane.api.core import POD
 from gpuplane.clock import Clock
 from gpuplane.kube.client import Client, Scope
@@ -147,6 +148,8 @@ def stop_using(real, state):
         with suppress(psutil.Error):
             if process.environ().get("GPUPLANE_STATE_DIR") == str(state):
                 process.kill()
+    # Those that a container attached show no path on this machine, so the scratch folder would miss them.
+    asyncio.run(file_group.detach(state / "trial-lun"))
 
 
 async def test_a_pod_writes_on_while_its_driver_is_replaced_and_a_snapshot_has_it_all(cluster, objects):
