@@ -122,7 +122,7 @@ DevicesOption = Annotated[
     list[str] | None,
     option(
         "--device",
-        "LVM looks for the group only here. Repeatable. Default: wherever the node's lvm.conf says.",
+        "LVM looks for the group only here. Repeatable. Default: on the node's own disks.",
         metavar="PATH",
     ),
 ]

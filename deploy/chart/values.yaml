@@ -141,7 +141,7 @@ csi:
   volumeGroup: ""
   # Instead, for a trial on a cluster of one node: how much a sparse file in stateDir is to hold, as in 20Gi.
   trialFileSize: ""
-  # LVM looks for the group only here. Empty: wherever each node's lvm.conf says.
+  # LVM looks for the group only here. Empty: on each node's own disks.
   devices: []
   # Without sanlock's watchdog, a node that loses its lease can corrupt volumes.
   requireWatchdog: true
