@@ -1,6 +1,6 @@
 """Runs in a guest: exports a plain logical volume over VDUSE and multipath, just as the driver does a volume.
 
-python -m benchmarks.raw_export DEVICE COMMAND...    # runs COMMAND while the export is at /dev/mapper/raw
+python -m benchmarks.raw_export DEVICE COMMAND...    # runs COMMAND while the export is at /run/raw
 """
 
 import asyncio
@@ -19,7 +19,7 @@ from agent.storage.qsd.daemon import scratch_daemon
 from agent.storage.qsd.images import Image
 
 NAME = "raw"
-EXPORTED = Path("/dev/mapper", NAME)
+EXPORTED = Path("/run", NAME)
 
 
 async def run_exported(device: Path, folder: Path, command: Sequence[str]) -> str:
@@ -31,7 +31,7 @@ async def run_exported(device: Path, folder: Path, command: Sequence[str]) -> st
             await daemon.call("blockdev-add", options)
             await chain.serve_from(daemon, str(options["node-name"]))
             try:
-                await stack.open(daemon, size_of(device))
+                await host.run("ln", "-sf", await stack.open(daemon, size_of(device)), EXPORTED)
                 return await host.run(*command, timeout=None)
             finally:
                 await stack.close()

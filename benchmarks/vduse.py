@@ -53,6 +53,8 @@ async def trials(guest: Guest, devices: dict[str, Path]) -> dict[tuple[Load, str
     order = [(load, name) for load in LOADS for name in turns]
     command = ["fio", "--output-format=json", "--ioengine=libaio", "--direct=1", f"--size={PART}"]
     command += ["--stonewall", "--time_based", f"--runtime={TRIAL_SECONDS}"]
+    # Otherwise fio would make a file in memory where a device is missing, and measure that.
+    command += ["--allow_file_create=0"]
     for load, name in order:
         offset = 0 if "read" in load.pattern else PART
         command += [f"--name={name}", f"--filename={devices[name]}", *load.options(), f"--offset={offset}"]
