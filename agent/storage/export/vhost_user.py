@@ -1,6 +1,7 @@
 """A socket for a virtual machine's vhost-user-blk device. The node's kernel sees no disk."""
 
 import asyncio
+import socket
 import struct
 from contextlib import suppress
 from pathlib import Path
@@ -38,7 +39,10 @@ class VhostUser:
         with dial(self._shown, SOCKET) as connection, suppress(ConnectionError):
             async with asyncio.timeout(PATIENCE_SECONDS):
                 await loop.sock_sendall(connection, _GET_FEATURES)
-                await loop.sock_recv(connection, 64)
+                # It takes one client at a time, so wait until it has seen this one off.
+                connection.shutdown(socket.SHUT_WR)
+                while await loop.sock_recv(connection, 64):
+                    pass
 
     async def close(self, *, keep: Path | None = None) -> None:
         """It has no device."""

@@ -40,7 +40,8 @@ class Disk(ExitStack):
         self._send(_SET_KICK, bytes(8), self._kick)
         # Its answer shows that all of the above has been taken in.
         self._send(_GET_FEATURES)
-        assert len(self._socket.recv(20, socket.MSG_WAITALL)) == 20
+        with self._socket.makefile("rb") as answers:
+            assert len(answers.read(20)) == 20
 
     def write(self, sector, data):
         self._ram[_DATA : _DATA + len(data)] = data
