@@ -122,7 +122,7 @@ DevicesOption = Annotated[
     list[str] | None,
     option(
         "--device",
-        "LVM looks for the group only here. Repeatable. Default: wherever the node's lvm.conf says.",
+        "LVM looks for the group only here. Repeatable. Default: on the node's own disks.",
         metavar="PATH",
     ),
 ]
@@ -302,6 +302,6 @@ def demo(
     """Try the driver with no SAN: create a volume on a file, write, snapshot, restore and verify."""
     _require_root()
     quiet_grpc()
-    from agent.storage.demo import run_demo
+    from agent.storage.demo.run import run_demo
 
-    run_demo(folder)
+    raise typer.Exit(run_demo(folder))

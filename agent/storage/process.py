@@ -62,7 +62,7 @@ class Site:
     socket: Path
     place: OnLun | OnFile
     state: Path
-    enter_host: bool
+    enter_host: bool = False
 
 
 def run(
@@ -70,7 +70,8 @@ def run(
 ) -> NoReturn:
     set_up_logs(level, format)
     log.info("gpuplane %s starts", version("gpuplane"))
-    run_work(main, metrics_address)
+    # Not uvloop, which forks the whole process for each program and fails on one that ends at once.
+    run_work(main, metrics_address, new_loop=asyncio.new_event_loop)
 
 
 async def serve_controller(status: Status, site: Site, growth: Growth) -> None:
@@ -93,7 +94,7 @@ async def serve_node(status: Status, site: Site, options: NodeOptions) -> None:
             host, lun = await _open(site, requirements.NODE)
             served = await stack.enter_async_context(service.running(host, lun, options))
             await stack.enter_async_context(serving(site.socket, Identity(Keeper(lun.store)), served))
-        status.collect(lambda: node_metrics(served))
+        status.collect(lambda: node_metrics(served.volumes()))
         await _watch_the_lun(status, site, lun)
 
 

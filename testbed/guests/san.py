@@ -1,10 +1,15 @@
 """Sets the guests up as an administrator would a SAN's nodes: sanlock, its watchdog, and a shared group."""
 
 import asyncio
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
+from testbed.guests.image import compile_checkout
 from testbed.guests.machine import LUN, NAMES
-from testbed.guests.pair import Guest, Pair
+from testbed.guests.pair import Guest, Pair, guest_pair
+from testbed.storage import programs
 from testbed.waiting import eventually
 
 GROUP = "san"
@@ -15,7 +20,7 @@ WATCHDOG_TIMEOUT = 30
 # After its last renewal, a host's leases are its own for this long.
 LEASE_SECONDS = 8 * IO_TIMEOUT + WATCHDOG_TIMEOUT
 # Without udev, nothing else would load them.
-MODULES = ("i6300esb", "dm_multipath", "dm_round_robin", "dm_service_time", "vduse", "virtio_vdpa", "nbd")
+MODULES = ("i6300esb", "dm_multipath", "dm_round_robin", "vduse", "virtio_vdpa", "nbd", "fuse", "loop")
 
 _CONFIGURE = """
 mkdir -p /etc/lvm /etc/sanlock /run/lvm
@@ -32,8 +37,20 @@ watchdog_fire_timeout = {watchdog_timeout}
 END
 modprobe -a {modules}
 wdmd -G root -S 0
-sanlock daemon -U root -G root -w {watchdog}
+sanlock daemon -U root -G root -w 1
 """
+
+
+@contextmanager
+def ready_pair() -> Iterator[Pair]:
+    """A new one, unless GPUPLANE_GUESTS names the folder of one that `python -m testbed.guests up` keeps."""
+    if folder := os.environ.get("GPUPLANE_GUESTS"):
+        compile_checkout()
+        yield Pair(Path(folder))
+        return
+    with guest_pair([programs.root()]) as pair:
+        asyncio.run(start(pair))
+        yield pair
 
 
 async def start(pair: Pair) -> None:
@@ -48,9 +65,7 @@ async def restart(guest: Guest) -> None:
     await join(guest)
 
 
-async def boot_with_lock_managers(
-    guest: Guest, *, watchdog: bool = True, modules: Sequence[str] = MODULES
-) -> None:
+async def boot_with_lock_managers(guest: Guest) -> None:
     await guest.boot()
     script = _CONFIGURE.format(
         name=guest.name,
@@ -58,8 +73,7 @@ async def boot_with_lock_managers(
         lun=LUN,
         io_timeout=IO_TIMEOUT,
         watchdog_timeout=WATCHDOG_TIMEOUT,
-        watchdog=int(watchdog),
-        modules=" ".join(modules),
+        modules=" ".join(MODULES),
     )
     await guest.shell(script)
     await eventually(lambda: _succeeds(guest, "sanlock", "client", "status"))

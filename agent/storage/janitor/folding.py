@@ -13,7 +13,7 @@ from agent.storage.catalog.merging import Merge, Stream
 from agent.storage.catalog.model import Catalog
 from agent.storage.errors import Stale
 from agent.storage.host import Host, HostError
-from agent.storage.janitor.drafting import drafts, make_blank
+from agent.storage.janitor.drafting import drafts, make_blank, trim
 from agent.storage.janitor.jobs import Job, Jobs
 from agent.storage.janitor.room import Room
 from agent.storage.lun.errors import HeldElsewhere, NoSpace, NoSuchVolume
@@ -43,14 +43,22 @@ class Folding:
         self._used: dict[str, int] = {}
         self._not_before: dict[Merge | Stream, float] = {}
         self._told: set[Merge | Stream] = set()
+        # Of those that were short of room. Measuring again would take leases, and keep nodes from them.
+        self._needs: dict[Merge | Stream, int] = {}
+        # Of the streams that owners were told to do: the size at which the head has the room.
+        self._goals: dict[Stream, int] = {}
 
     async def fold_one(self) -> bool:
         """One of those that need no owner. False if none can be done now."""
         catalog = await self._keeper.read()
         folds = [fold for fold in self._due(catalog) if isinstance(fold, Merge) or _is_idle(catalog, fold)]
-        room = await self._room(catalog) if folds else None
+        self._needs = {fold: self._needs[fold] for fold in folds if fold in self._needs}
+        if not folds:
+            return False
+        room = await self._room(catalog)
         for fold in folds:
-            assert room is not None
+            if not room.allows(self._needs.get(fold, 0)):
+                continue
             try:
                 await (self._merge(fold, room) if isinstance(fold, Merge) else self._stream(fold, room))
             except _OVERTAKEN as reason:
@@ -66,7 +74,7 @@ class Folding:
         return False
 
     async def direct_owners(self) -> None:
-        """Order the streams for which there is room, and call off those for which there no longer is."""
+        """Order the streams for which there is room, and call off those that would take the writers'."""
         catalog = await self._keeper.read()
         wanted: dict[str, Stream] = {}
         for fold in self._due(catalog):
@@ -74,6 +82,7 @@ class Folding:
                 wanted.setdefault(fold.volume, fold)
         orders = await self._affordable(catalog, list(wanted.values())) if wanted else []
         await self._keeper.change(lambda catalog: merging.order_streams(catalog, orders))
+        self._goals = {stream: goal for stream, goal in self._goals.items() if stream in orders}
 
     async def _affordable(self, catalog: Catalog, streams: list[Stream]) -> list[Stream]:
         room = await self._room(catalog)
@@ -87,9 +96,16 @@ class Folding:
             except HostError as error:
                 self._failed(stream, error)
                 continue
-            # One that is under way has taken an unknown part of its room already.
-            under_way = volume.absorb == stream.layers
-            if not need or (room.free >= room.reserved if under_way else room.allows(promised + need)):
+            size = room.sizes.get(stream.head, 0)
+            if volume.absorb == stream.layers:
+                # An owner takes the room first, to within a step. From then on, calling it off would give
+                # nothing back and keep the layers too. An earlier controller's order is left to finish.
+                need = min(need, max(0, self._goals.get(stream, 0) - self._growth.chunk - size))
+                affordable = room.free >= room.reserved
+            else:
+                self._goals[stream] = size + need
+                affordable = room.allows(promised + need)
+            if affordable or not need:
                 orders.append(stream)
                 promised += need
             else:
@@ -102,14 +118,13 @@ class Folding:
             [top] = await job.share(merge.layers[-1:])
             size = await _virtual_size(self._host, top.device)
             need = min(data, full_size(size))
-            if not room.allows(need):
-                raise NoSpace
+            self._require(merge, room, need)
             chain = await self._share_chain(job, merge)
             async with drafts(self._keeper, job, 1) as [name]:
                 copy = await make_blank(self._host, job, name, size=size, room=need)
                 await self._copy(job, merge, [*chain, copy])
-                # Owners reopen onto it as soon as they see it.
-                await self._group.deactivate(name, job.name)
+                # First, since owners reopen onto it as soon as they see it.
+                await trim(self._host, job, name)
                 await self._keeper.change(lambda catalog: merging.merged(catalog, merge, name))
 
     async def _stream(self, stream: Stream, room: Room) -> None:
@@ -123,8 +138,7 @@ class Folding:
             used = await used_bytes(self._host, head.device)
             # Clusters that crashes have leaked can take an image past its full size.
             need = min(used + data, max(full_size(catalog.volume(stream.volume).size), used + MIN_CHUNK))
-            if not room.allows(need - room.sizes.get(stream.head, 0)):
-                raise NoSpace
+            self._require(stream, room, need - room.sizes.get(stream.head, 0))
             await self._group.extend(stream.head, need)
             await self._copy(job, stream, [*chain, head])
             await self._keeper.change(
@@ -186,6 +200,11 @@ class Folding:
 
     async def _room(self, catalog: Catalog) -> Room:
         return await Room.measure(self._group, catalog, self._growth)
+
+    def _require(self, fold: Merge | Stream, room: Room, more: int) -> None:
+        if not room.allows(more):
+            self._needs[fold] = more
+            raise NoSpace
 
     def _failed(self, fold: Merge | Stream, error: HostError) -> None:
         self._not_before[fold] = time.monotonic() + RETRY_SECONDS

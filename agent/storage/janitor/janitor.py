@@ -1,4 +1,4 @@
-"""Brings the LUN into line with the catalog. Each chore starts from what it finds, so a kill loses nothing."""
+"""Brings the LUN into line with the catalog. A chore starts from what it finds, so a kill loses nothing."""
 
 import asyncio
 import logging
@@ -55,16 +55,6 @@ class Janitor:
             for chore in (self._remove_retired, self._folding.direct_owners, self._folding.fold_one):
                 chores.create_task(self._repeat(chore, RECHECK_SECONDS, on_change=True))
 
-    async def drain(self) -> None:
-        """Do all that can be done now, one thing after another."""
-        await self._clear_up()
-        await self._retire_strays()
-        await self._remove_retired()
-        while await self._folding.fold_one():
-            await self._remove_retired()
-        await self._remove_retired()
-        await self._folding.direct_owners()
-
     async def _repeat(
         self, chore: Callable[[], Awaitable[object]], seconds: float, *, on_change: bool
     ) -> None:
@@ -73,7 +63,7 @@ class Janitor:
                 seen = await self._keeper.read()
                 await chore()
                 due = time.monotonic() + seconds
-                while on_change and time.monotonic() < due and await self._keeper.read() == seen:  # noqa: ASYNC110
+                while on_change and time.monotonic() < due and await self._keeper.read() is seen:  # noqa: ASYNC110
                     await asyncio.sleep(POLL_SECONDS)
                 await asyncio.sleep(0 if on_change else seconds)
             except Exception as error:
