@@ -16,8 +16,9 @@ sim: $(READY)
 up: $(READY)
 	@$(BIN)/gpuplane sim up --dir .lab
 
+# More workers than two cores need, since the tests on real components mostly wait.
 test: .venv/ready-dev
-	$(BIN)/pytest -n 2 --dist loadgroup
+	$(BIN)/pytest -n 4 --dist loadgroup
 
 lint: .venv/ready-dev
 	$(BIN)/ruff check .

@@ -28,9 +28,11 @@ REAL_LIMITS = {"kubelet": 600, "real": 180, "sockets": 180}
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        # One worker runs all of a tier, so that they share its cluster.
-        if tier := next((tier for tier in ("kubelet", "real") if item.get_closest_marker(tier)), None):
-            item.add_marker(pytest.mark.xdist_group(tier))
+        # One worker runs all tests that share a cluster: a module's on a kubelet, else a folder's.
+        if item.get_closest_marker("kubelet"):
+            item.add_marker(pytest.mark.xdist_group(f"kubelet-{item.path.stem}"))
+        elif item.get_closest_marker("real"):
+            item.add_marker(pytest.mark.xdist_group(f"real-{item.path.parent.name}"))
 
 
 @pytest.hookimpl(wrapper=True)
