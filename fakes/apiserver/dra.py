@@ -43,7 +43,9 @@ def drop_gated_fields(kind: str, obj: Json, old: Json | None) -> None:
 def fill_in_defaults(kind: str, obj: Json) -> None:
     spec = obj.setdefault("spec", {})
     if kind == "ResourceClaim":
-        for request in spec.setdefault("devices", {}).get("requests", ()):
+        devices = spec.setdefault("devices", {})
+        devices["requests"] = devices.get("requests") or None
+        for request in devices["requests"] or ():
             exactly = request.get("exactly")
             if exactly is not None and exactly.setdefault("allocationMode", "ExactCount") == "ExactCount":
                 exactly.setdefault("count", 1)
@@ -115,7 +117,7 @@ def _device_faults(device: Json) -> Iterator[Fault]:
 
 
 def _claim_faults(claim: Json, old: Json | None) -> Iterator[Fault]:
-    requests = claim["spec"]["devices"].get("requests", ())
+    requests = claim["spec"]["devices"]["requests"] or ()
     if old is None:
         if len(requests) > _PER_CLAIM:
             yield "spec.devices.requests", f"Too many: must have at most {_PER_CLAIM} items"

@@ -32,7 +32,8 @@ class DeviceRequest(Model, frozen=True):
 
 
 class DeviceRequests(Model, frozen=True):
-    requests: tuple[DeviceRequest, ...] = ()
+    # The API server gives null for none.
+    requests: tuple[DeviceRequest, ...] | None = None
 
 
 class ClaimSpec(Model, frozen=True):

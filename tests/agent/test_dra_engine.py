@@ -457,6 +457,14 @@ class TestAWithdrawal:
         with pytest.raises(ClaimRefused, match="delete the Pod"):
             await node.run()
 
+    async def test_ends_beside_a_claim_that_requests_nothing(self, node, now):
+        await node.offer(serving())
+        await node.admin.create(CLAIM, CLAIM.manifest("empty", namespace="a", spec={}))
+        node.link.running.append("a/bystander")
+        await node.offer(*now)
+        await asyncio.sleep(GRACE_SECONDS + 1)
+        assert await node.holders() == []
+
     @pytest.mark.parametrize("delay", [0, 600], ids=["at once", "after its volume"])
     async def test_lets_a_pod_start_that_was_scheduled_just_before(self, node, now, delay):
         await node.offer(serving())

@@ -63,6 +63,11 @@ async def test_a_dry_run_shows_the_extended_resource_of_a_class_and_stores_nothi
         await api.client.create(CLASS, device_class(api.name, "cpu", "true"))
 
 
+async def test_a_claim_may_request_nothing_and_then_shows_null(api):
+    made = await api.client.create(CLAIM, CLAIM.manifest("c", namespace=api.name, spec={}))
+    assert made["spec"] == {"devices": {"requests": None}}
+
+
 async def test_a_claim_keeps_its_spec_and_its_allocation_and_waits_for_its_finalizer(api):
     async def patch(subresource="", **change):
         return await api.client.patch(CLAIM, "c", change, namespace=api.name, subresource=subresource)

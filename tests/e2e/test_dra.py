@@ -24,6 +24,7 @@ from tests.support.cluster import condition
 pytestmark = pytest.mark.real
 
 QUOTA = Kind("v1", "ResourceQuota", "resourcequotas", dict, namespaced=True)
+PRIORITY = Kind("scheduling.k8s.io/v1", "PriorityClass", "priorityclasses", dict, namespaced=False)
 WHOLE_POD = POD.view(dict)
 SLICES = 10
 TOTAL = GPUS * SLICES
@@ -195,6 +196,28 @@ async def test_no_way_round_the_pools_resource_is_open_and_other_drivers_work(vi
     await client.create(CLAIM, CLAIM.manifest("nic", namespace=name, spec=exactly(theirs)))
     await placed(visit, claimant(visit, "networked", "nic"))
     await placed(visit, pod(visit, "both", 1, resourceClaims=[{"name": "nic", "resourceClaimName": "nic"}]))
+
+
+async def test_a_claim_or_a_template_that_requests_nothing_is_not_refused(visit):
+    client, name = visit.client, visit.name
+    await client.create(CLAIM, CLAIM.manifest("empty", namespace=name, spec={}))
+    await client.create(TEMPLATE, TEMPLATE.manifest("empty", namespace=name, spec={"spec": {}}))
+    await visit.add_node(agent=False)
+    await placed(visit, claimant(visit, "modest", "empty"))
+
+
+async def test_a_pod_of_higher_priority_preempts_none_that_holds_a_claim(visit):
+    client, name = visit.client, visit.name
+    await serve(visit)
+    await client.create(PRIORITY, PRIORITY.manifest(name, value=1000))
+    for holder in ("one", "other"):
+        await placed(visit, pod(visit, holder, TOTAL // 2))
+    await eventually(lambda: admitted(client.create(POD, pod(visit, "urgent", 1, priorityClassName=name))))
+    waiting = await visit.shows(
+        WHOLE_POD, "urgent", lambda pod: "preemption" in json.dumps(pod["status"]), name
+    )
+    assert "nominatedNodeName" not in waiting["status"]
+    assert not any(pod.metadata.deletion_timestamp for pod in await client.list(POD, Scope(name)))
 
 
 async def test_an_agent_writes_only_our_drivers_slices_of_its_own_node(visit):

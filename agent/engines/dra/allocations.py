@@ -48,7 +48,8 @@ class Allocations:
 
     def _entry(self, claim: ResourceClaim) -> Entry:
         """The admission policies keep out what is refused here, but a claim may be older than they are."""
-        classes = {r.name: r.exactly.device_class_name for r in claim.spec.devices.requests if r.exactly}
+        requests = claim.spec.devices.requests or ()
+        classes = {r.name: r.exactly.device_class_name for r in requests if r.exactly}
         grants = []
         for result in claim.status.allocation.devices.results if claim.status.allocation else ():
             if result.driver != DRIVER:

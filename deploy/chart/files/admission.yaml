@@ -182,9 +182,11 @@ items:
         resourceRules:
           - {apiGroups: [resource.k8s.io], apiVersions: [v1], operations: [CREATE, UPDATE], resources: [resourceclaims]}
       matchConditions:
+        # A claim may request nothing, and the field is then there, as null.
         - name: names-a-pools-class
           expression: >-
-            has(object.spec.devices) && has(object.spec.devices.requests) && object.spec.devices.requests.exists(r,
+            has(object.spec.devices) && has(object.spec.devices.requests)
+            && dyn(object.spec.devices.requests) != null && object.spec.devices.requests.exists(r,
             (has(r.exactly) && r.exactly.deviceClassName.endsWith('.gpu.deckhouse.io')) ||
             (has(r.firstAvailable) && r.firstAvailable.exists(s, s.deviceClassName.endsWith('.gpu.deckhouse.io'))))
       validations:
@@ -219,7 +221,7 @@ items:
         - name: names-a-pools-class
           expression: >-
             has(object.spec.spec) && has(object.spec.spec.devices) && has(object.spec.spec.devices.requests)
-            && object.spec.spec.devices.requests.exists(r,
+            && dyn(object.spec.spec.devices.requests) != null && object.spec.spec.devices.requests.exists(r,
             (has(r.exactly) && r.exactly.deviceClassName.endsWith('.gpu.deckhouse.io')) ||
             (has(r.firstAvailable) && r.firstAvailable.exists(s, s.deviceClassName.endsWith('.gpu.deckhouse.io'))))
       validations:
