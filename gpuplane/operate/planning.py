@@ -91,6 +91,9 @@ async def plan_assign(fleet: Fleet, pool: Pool, selection: Selection, *, move: b
     require_usable(pool)
     plan, gpus = await _load(fleet, selection)
     plan.seating.expect(pool)
+    may_move = move or bool(selection.devices)
+    joining = [g for g in gpus if g.marks.claims != (pool.ref.claim,) and (may_move or not g.marks.claims)]
+    problems = plan.seating.take_together(joining, pool)
     for gpu in gpus:
         claims = gpu.marks.claims
         if claims == (pool.ref.claim,):
@@ -98,9 +101,9 @@ async def plan_assign(fleet: Fleet, pool: Pool, selection: Selection, *, move: b
                 plan.changes.append(Change(gpu, pool))
             else:
                 plan.unchanged.append(gpu)
-        elif claims and not (move or selection.devices):
+        elif claims and not may_move:
             plan.skipped.append((gpu, Problem("InAnotherPool", "taking it from its pool needs --move")))
-        elif problem := plan.seating.take(gpu, pool):
+        elif problem := problems.get(gpu.name):
             plan.skipped.append((gpu, problem))
         else:
             plan.changes.append(Change(gpu, pool))

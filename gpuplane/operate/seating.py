@@ -1,7 +1,7 @@
 """Whether the controller would take a GPU into a pool, asked before anything is written."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from gpuplane.api import names
 from gpuplane.api.eligibility import hardware_problem
@@ -66,6 +66,21 @@ class Seating:
             or _delay(gpu, self._states.get(gpu.node))
             or self.take(gpu, pool)
         )
+
+    def take_together(self, gpus: Sequence[Gpu], pool: Pool) -> dict[str, Problem]:
+        """Seat those that suit, and say by name why the others do not. Together they can change a backend."""
+        before = {gpu.node: dict(self._seats[gpu.node]) for gpu in gpus}
+        problems: dict[str, Problem] = {}
+        while True:
+            moving = [gpu for gpu in gpus if gpu.name not in problems]
+            for gpu in moving:
+                self.leave(gpu)
+            staying = {gpu.name: problem for gpu in moving if (problem := self.take(gpu, pool))}
+            if not staying:
+                return problems
+            # One that stays keeps its seat, and with that the node's backend.
+            problems |= staying
+            self._seats.update({node: dict(seats) for node, seats in before.items()})
 
     def take(self, gpu: Gpu, pool: Pool) -> Problem | None:
         """Seat it, or say why not."""

@@ -22,7 +22,8 @@ class _Unit(Model, frozen=True):
 
 class _SliceSpec(Model, frozen=True):
     node_name: str = ""
-    devices: tuple[_Unit, ...] = ()
+    # The API server gives null for none.
+    devices: tuple[_Unit, ...] | None = None
 
 
 class Slice(Object, frozen=True):
@@ -41,4 +42,5 @@ class Published:
 
     def add(self, slices: Iterable[Slice]) -> None:
         for each in slices:
-            self.on[each.spec.node_name].update(unit.attributes.pool.string for unit in each.spec.devices)
+            units = each.spec.devices or ()
+            self.on[each.spec.node_name].update(unit.attributes.pool.string for unit in units)

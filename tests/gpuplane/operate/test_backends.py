@@ -78,3 +78,38 @@ async def test_without_dras_api_the_commands_work_and_refuse_a_dra_pool(cluster)
     assert reasons(await operator.explain("pool", "p")) == ["DRAUnavailable"]
     with pytest.raises(Refused, match="DRAUnavailable"):
         await operator.assign("p", cluster.device_name(0), dry_run=True)
+
+
+@each_backend
+async def test_a_node_whose_only_gpu_is_cordoned_is_shown_and_explained(cluster, backend):
+    """Under DRA its ResourceSlice is then empty, and the API server gives null for the devices."""
+    await cluster.serve(0, backend=backend)
+    await cluster.mark_device(0, annotations={names.CORDONED: "true"})
+    [row] = await status.node_rows(Operator(cluster).fleet, Selection())
+    assert row.total == 1
+    assert reasons(await why(cluster, await cluster.run_pod("p"))) == ["Cordoned"]
+
+
+@pytest.mark.parametrize("how", ["by name", "by node"])
+async def test_all_of_a_nodes_gpus_move_to_another_backend_in_one_command(cluster, how):
+    await cluster.serve(0, 1, 2, 3)
+    await cluster.add_pool("q", backend="HAMi")
+    operator, devices = Operator(cluster), [cluster.device_name(slot) for slot in range(4)]
+    with pytest.raises(Refused, match="BackendConflict"):
+        await operator.assign("q", *devices[1:])
+    if how == "by name":
+        await operator.assign("q", *devices)
+    else:
+        await operator.assign("q", nodes=("n1",), move=True)
+    await cluster.settle()
+    assert (cluster.capacity("p"), cluster.offered("q")) == ((0, 0, 0), 4)
+
+
+async def test_no_gpu_moves_to_another_backend_if_one_of_its_node_has_to_stay(cluster):
+    await cluster.serve(0, 1, 2, 3)
+    await cluster.add_pool("q", backend="HAMi")
+    await cluster.edit_pool(
+        "q", deviceSelector={"exclude": {"inventoryIDs": [cluster.device(3).status.inventory_id]}}
+    )
+    with pytest.raises(Refused, match="BackendConflict"):
+        await Operator(cluster).assign("q", nodes=("n1",), move=True)
