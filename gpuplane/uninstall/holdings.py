@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from gpuplane.api import dra, names
-from gpuplane.api.core import NODE, POD, Node
+from gpuplane.api.core import NODE, POD, Node, Pod
 from gpuplane.api.device import GPU_DEVICE, Device
 from gpuplane.api.meta import Kind, Object, ObjectMeta
 from gpuplane.api.model import Model
@@ -45,6 +45,15 @@ class _Node(Node, frozen=True):
 
 def is_our_finalizer(finalizer: str) -> bool:
     return finalizer.startswith((names.NAMESPACED_PREFIX, names.CLUSTER_PREFIX))
+
+
+def _claims_a_pool(pod: Pod) -> bool:
+    """A scheduler makes the same kind of claim for another driver's resource."""
+    claimed = pod.status.extended_resource_claim_status
+    return claimed is not None and any(
+        mapping.resource_name.startswith((names.NAMESPACED_PREFIX, names.CLUSTER_PREFIX))
+        for mapping in claimed.request_mappings
+    )
 
 
 class Holdings:
@@ -99,7 +108,7 @@ class Holdings:
         return sorted(
             pod.metadata.key
             for pod in self.pods.values()
-            if pod.spec.node_name and pod.status.extended_resource_claim_status and not pod.status.finished
+            if pod.spec.node_name and _claims_a_pool(pod) and not pod.status.finished
         )
 
     def finalized(self) -> Iterator[tuple[Informer[Any], Metadata]]:

@@ -1,6 +1,7 @@
 import asyncio
 
 from fakes.apiserver.dra import DraSupport
+from gpuplane.api.core import POD
 from gpuplane.uninstall.release import RELEASED, pool_commands
 from tests.gpuplane.uninstall.test_removal import remove
 from tests.support.claims import CLASS, SLICE, resource_slice
@@ -47,3 +48,13 @@ async def test_a_cluster_without_dra_has_nothing_more_to_remove(cluster):
     cluster.world.server.support_dra(DraSupport.NO_API)
     await cluster.serve(0)
     assert (await remove(cluster)).finished
+
+
+async def test_it_does_not_wait_for_a_pod_whose_claim_is_for_another_drivers_resource(cluster):
+    await cluster.serve(0)
+    name = (await cluster.run_pod("p")).metadata.name
+    nic = {"containerName": "main", "resourceName": "example.com/nic", "requestName": "one"}
+    status = {"status": {"extendedResourceClaimStatus": {"requestMappings": [nic]}}}
+    await cluster.client.patch(POD, name, status, namespace="team-a", subresource="status")
+    outcome = await remove(cluster)
+    assert outcome.finished and outcome.running_pods == [f"team-a/{name}"]
