@@ -92,6 +92,10 @@ def mode_of(path):
     return stat.S_IMODE(Path(path).stat().st_mode)
 
 
+def inode_of(path):
+    return Path(path).stat().st_ino
+
+
 def cut_off(path):
     os.truncate(path, path.stat().st_size // 2)
 
@@ -137,6 +141,15 @@ async def test_a_new_library_reaches_only_new_containers(disk):
     await disk.files.prepare()
     assert content_of(disk.files.create().library) == content + b"new"
     assert content_of(before.library) == content
+
+
+async def test_a_library_that_is_kept_in_the_agents_folder_is_copied_once_and_left_alone(disk):
+    files, before = HamiFolder(disk.library.parent, library=disk.library), disk.library.stat()
+    await files.prepare()
+    first = files.create()
+    await files.prepare()
+    assert inode_of(files.create().library) == inode_of(first.library) != inode_of(disk.library)
+    assert disk.library.stat().st_ctime_ns == before.st_ctime_ns
 
 
 async def test_any_user_of_a_container_can_use_the_files_and_no_user_of_the_node(disk):

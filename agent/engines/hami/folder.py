@@ -45,7 +45,9 @@ class HamiFolder:
         self.library = library
         self._host_root = host_root
         self._containers = root / "containers"
-        self._locks = root / "shared" / "vgpulock"
+        # Our copy is not in `root` itself, which may be where the administrator keeps the library.
+        self._shared = root / "shared"
+        self._locks = self._shared / "vgpulock"
         self._copied: _Stamp | None = None
         self._work: Future[None] | None = None
 
@@ -70,7 +72,7 @@ class HamiFolder:
         try:
             folder.mkdir()
             for name in (_LIBRARY, _PRELOAD):
-                (folder / name).hardlink_to(self.root / name)
+                (folder / name).hardlink_to(self._shared / name)
             # The file is mounted and not its folder, so a container can leave nothing else behind.
             (folder / _CACHE).touch()
             (folder / _CACHE).chmod(0o666)
@@ -124,7 +126,7 @@ class HamiFolder:
             stamp = _stamp(resolve_below(self._host_root, self.library).stat())
         except OSError:
             return False
-        ours = (self.root / _LIBRARY, self.root / _PRELOAD, self._containers, self._locks)
+        ours = (self._shared / _LIBRARY, self._shared / _PRELOAD, self._containers, self._locks)
         return stamp == self._copied and all(map(os.path.exists, ours))
 
     def _prepare(self) -> None:
@@ -136,12 +138,12 @@ class HamiFolder:
             self._containers.mkdir(parents=True, exist_ok=True)
             self._locks.mkdir(parents=True, exist_ok=True)
             # Any user in a container may write to what is in these, so no user of the node may reach it.
-            for folder in (self._containers, self._locks.parent):
+            for folder in (self._containers, self._shared):
                 folder.chmod(0o700)
             # Not sticky: with fs.protected_regular, one user's lock file would then shut out the next user.
             self._locks.chmod(0o777)
-            _replace(self.root / _LIBRARY, content)
-            _replace(self.root / _PRELOAD, f"{contract.LIBRARY}\n".encode())
+            _replace(self._shared / _LIBRARY, content)
+            _replace(self._shared / _PRELOAD, f"{contract.LIBRARY}\n".encode())
         except OSError as error:
             raise self._unwritable(error.strerror or str(error)) from None
         self._copied = stamp
