@@ -174,9 +174,9 @@ def test_mig_in_the_fake_reaches_allocatable_and_pods_through_the_real_agent_and
 
 
 def test_the_charts_own_pods_do_not_seem_to_run_on_fake_nodes(lab):
-    (agents,) = lab.get("daemonsets", "--namespace=gpuplane-system")
+    (agents,) = lab.get("daemonsets")
     assert agents["status"]["observedGeneration"] and agents["status"]["desiredNumberScheduled"] == 0
-    assert lab.get("pods", "--namespace=gpuplane-system") == []
+    assert "gpuplane-system" not in {pod["metadata"]["namespace"] for pod in lab.get("pods")}
 
 
 def test_it_listens_on_loopback_only_and_keeps_its_keys_private(lab):
