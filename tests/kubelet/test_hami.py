@@ -161,9 +161,16 @@ async def test_each_container_gets_its_limits_and_files_for_as_long_as_its_pod_l
     await side.shows(RESOURCE, capacity=4, allocatable=4)
 
     # The init container's slice is the main container's too, and yet they share no cache.
-    early = await side.run_job(3, user=1000, init=1)
+    staged = await side.run_job(3, user=1000, init=1)
     loaded = {"library": "old", "processes": "1", "NVIDIA_VISIBLE_DEVICES": first.uuid}
-    assert await side.told(early, "first") == limits((20389, 25)) | loaded
+    assert await side.told(staged, "first") == limits((20389, 25)) | loaded
+    assert await side.told(staged) == limits((61169, 75)) | loaded
+    assert await side.folders() == 2
+    # A kubelet that restarts would fail this Pod, should it admit it before the agent has registered again.
+    await side.delete(staged)
+    await becomes(side.folders, 0)
+
+    early = await side.run_job(3, user=1000)
     assert await side.told(early) == limits((61169, 75)) | loaded
     attempts = "for f in /etc/ld.so.preload /usr/local/vgpu/libvgpu.so; do echo >$f || echo refused; done"
     assert (await side.inside(early, attempts)).split() == ["refused"] * 2
@@ -184,10 +191,10 @@ async def test_each_container_gets_its_limits_and_files_for_as_long_as_its_pod_l
         "GPUPLANE_DEVICE_0": first.uuid,
         "GPUPLANE_DEVICE_1": second.uuid,
     }
-    assert await side.folders() == 3
+    assert await side.folders() == 2
 
     await side.delete(late)
-    await becomes(side.folders, 2)
+    await becomes(side.folders, 1)
     side.library.unlink()
     await side.shows(RESOURCE, capacity=0, allocatable=0)
     await becomes(partial(side.reason, device), "HAMiLibraryMissing")
