@@ -25,7 +25,6 @@ settings.load_profile("seeded")
 # A test that waits for something that never comes fails after this long, instead of hanging.
 VIRTUAL_LIMIT = 6 * 3600
 REAL_LIMITS = {"guest": 900, "kubelet": 600, "storage": 300, "real": 180, "sockets": 180}
-SHARING = "guest", "kubelet", "real"
 GUESTS = Path(__file__).resolve().parent / "guests"
 
 
@@ -41,9 +40,13 @@ def pytest_collection_modifyitems(config, items):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("guest")])
         items[:] = [item for item in items if not item.get_closest_marker("guest")]
     for item in items:
-        # One worker runs all of a tier, so that they share its cluster.
-        if tier := next((tier for tier in SHARING if item.get_closest_marker(tier)), None):
-            item.add_marker(pytest.mark.xdist_group(tier))
+        # One worker runs all tests that share a cluster: a module's on a kubelet, else a folder's.
+        if item.get_closest_marker("kubelet"):
+            item.add_marker(pytest.mark.xdist_group(f"kubelet-{item.path.stem}"))
+        elif item.get_closest_marker("real"):
+            item.add_marker(pytest.mark.xdist_group(f"real-{item.path.parent.name}"))
+        elif item.get_closest_marker("guest"):
+            item.add_marker(pytest.mark.xdist_group("guests"))
 
 
 @pytest.hookimpl(wrapper=True)
