@@ -1,7 +1,7 @@
 """Paths that no other user can change.
 
-Once every step of a path is such, nobody else can swap what it leads to. So a checked path may be used by name
-afterwards, by CRIU too.
+Once every step of a path is such, nobody else can swap what it leads to. So a checked path may be used by
+name afterwards, by CRIU too.
 """
 
 import errno
