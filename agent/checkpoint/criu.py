@@ -33,9 +33,10 @@ _REMEDIES = {
     "nested pid namespace": "Save that process instead, the first one inside the namespace",
     "Can't lookup mount": "The job holds a file from another mount namespace; run this command in the job's",
     "CPU ": "This machine's CPU must have the old one's instructions and registers",
-    "has bad size": "A file that the job had open has changed since the save; one opened by `>>` may grow",
+    "has bad size": "A file of the job's has changed. If it is a log, truncate it to the expected size",
     "has bad build-ID": "The job's programs and libraries must be the same as at the save",
     "Can't open file": "The job's files must be at the same paths as at the save",
+    "with specified index": "The job made a terminal of its own, and needs that number in /dev/pts free",
     "Can't fork for": "One of the job's process ids was taken meanwhile",
 }
 
@@ -67,12 +68,11 @@ class Criu:
         plugins.mkdir()
         if plugin:
             (plugins / plugin.name).symlink_to(plugin.absolute())
-        environment = {**os.environ, "CRIU_LIBS_DIR": str(plugins)}
         # A machine's settings could add hooks, or make a restore change the images.
-        environment.pop("CRIU_CONFIG_FILE", None)
+        variables = {"CRIU_LIBS_DIR": str(plugins), "CRIU_CONFIG_FILE": None}
         command = [str(self._program), "--no-default-config", "swrk", str(self._far.fileno())]
         with self._far:
-            self.keeper.spawn(command, environment, self._far.fileno(), self._log)
+            self.keeper.spawn(command, variables, self._far.fileno(), self._log)
         found = self._ask(wire.Request(kind=wire.VERSION, keep_open=True), "start").version
         version = f"{found.major}.{found.minor}" + (f".{found.sublevel}" if found.sublevel else "")
         if (found.major, found.minor) < OLDEST:

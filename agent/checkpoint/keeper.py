@@ -15,7 +15,7 @@ import sys
 import tempfile
 import termios
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -26,6 +26,10 @@ from agent.checkpoint.trust import resolve
 _MESSAGE_BYTES = 2**17
 # For CRIU to see that its job was killed, and to remove its mounts and network locks.
 _GRACE_SECONDS = 5
+# If the destination goes away, the job must not die of SIGPIPE.
+_RELAY = "cat || exec cat >/dev/null"
+# It ends with an error when no child is left. A new interpreter has a fraction of our memory.
+_WAIT_FOR_JOB = "from posix import wait\nwhile wait(): 'gpuplane-keeper'"
 
 
 class Keeper:
@@ -35,16 +39,23 @@ class Keeper:
         self.scratch = scratch
         self._pid, self._channel = pid, channel
         self._duties: list[Callable[[], None]] = []
-        self._relays = False
+        self._stays = False
+        self._criu_pidfd: int | None = None
 
-    def open_relay(self, destination: int, *, terminal: bool) -> int:
-        """The descriptor that the restored job is to write to, as the keeper and CRIU number it."""
-        descriptor: int = self._call("open_relay", destination, terminal)
+    def open_relay(self, destination: int, *, terminal: bool, reserved: Sequence[int]) -> int:
+        """The descriptor that the restored job is to write to, as the keeper and CRIU number it.
+
+        A terminal gets none of the `reserved` numbers.
+        """
+        descriptor: int = self._call("open_relay", destination, terminal, reserved)
         return descriptor
 
-    def spawn(self, command: Sequence[str], environment: Mapping[str, str], rpc: int, log: int) -> None:
-        """The descriptors are older than the keeper, so that it has them too."""
-        self._call("spawn", command, environment, rpc, log)
+    def spawn(self, command: Sequence[str], variables: Mapping[str, str | None], rpc: int, log: int) -> None:
+        """The descriptors are older than the keeper, so that it has them too.
+
+        `variables` are set, or unset by None. The whole environment need not fit in a message.
+        """
+        self._criu_pidfd = os.pidfd_open(self._call("spawn", command, variables, rpc, log))
 
     def defer(self, duty: Callable[[], None]) -> None:
         """To be done once CRIU has ended, whatever becomes of us. The last comes first."""
@@ -55,8 +66,8 @@ class Keeper:
         """Until `release_job`, whatever CRIU has made is killed at the end."""
         self._call("hold_job")
 
-    def release_job(self) -> None:
-        self._relays = self._call("release_job")
+    def release_job(self, *, shell_job: bool) -> None:
+        self._stays = self._call("release_job", shell_job)
 
     def _call(self, name: str, *arguments: object) -> Any:
         try:
@@ -77,8 +88,14 @@ class Keeper:
             while message := self._channel.recv(_MESSAGE_BYTES):
                 if isinstance(answer := pickle.loads(message), list):
                     problems = answer
-        if not self._relays:
-            os.waitpid(self._pid, 0)
+        if self._criu_pidfd is not None:
+            # It outlives a keeper that was killed, and would write into what we remove.
+            select.select([self._criu_pidfd], [], [], _GRACE_SECONDS)
+            os.close(self._criu_pidfd)
+        if not self._stays:
+            # There is none to wait for if our caller has us ignore SIGCHLD.
+            with suppress(ChildProcessError):
+                os.waitpid(self._pid, 0)
         return _perform(self._duties, self.scratch) if problems is None else problems
 
 
@@ -114,6 +131,17 @@ def _temporary_folder() -> Path:
         return resolve(Path("/tmp"))
 
 
+def _open_terminal(reserved: Sequence[int]) -> tuple[int, int]:
+    """The kernel gives the lowest free number, so those to be avoided are held meanwhile."""
+    with ExitStack() as held:
+        while True:
+            master, slave = os.openpty()
+            if os.minor(os.fstat(slave).st_rdev) not in reserved:
+                return master, slave
+            held.callback(os.close, master)
+            os.close(slave)
+
+
 def _perform(duties: Sequence[Callable[[], None]], scratch: Path) -> list[str]:
     problems = []
     for duty in reversed(duties):
@@ -133,7 +161,7 @@ class _Service:
         self._channel, self._scratch = channel, scratch
         self._duties: list[Callable[[], None]] = []
         self._criu: int | None = None
-        self._holds_job = False
+        self._holds_job = self._stays = False
         self._relay: tuple[int, int] | None = None
 
     def run(self) -> NoReturn:
@@ -147,8 +175,8 @@ class _Service:
             except ConnectionError:
                 for problem in problems:
                     print(f"error: {problem}", file=sys.stderr, flush=True)
-            if self._relay and not self._holds_job:
-                self._become_relay(*self._relay)
+            if self._stays:
+                self._stay_with_job()
         finally:
             # Never back into the frames of the process that it was forked from.
             os._exit(0)
@@ -158,6 +186,8 @@ class _Service:
         for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
             # Unlike SIG_IGN, a handler is not passed on to CRIU.
             signal.signal(number, lambda *_: None)
+        # A caller may have passed on SIG_IGN, with which neither we nor CRIU could wait for a child.
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         # So that a job's processes come to us, and can be found, when CRIU dies.
         adopt_orphans(True)
         nothing = os.open(os.devnull, os.O_RDWR)
@@ -175,8 +205,8 @@ class _Service:
                     answer = f"{error.filename or 'could not start CRIU'}: {error.strerror}", None
                 self._channel.send(pickle.dumps(answer))
 
-    def open_relay(self, destination: int, terminal: bool) -> int:
-        source, job_end = os.openpty() if terminal else os.pipe()
+    def open_relay(self, destination: int, terminal: bool, reserved: Sequence[int]) -> int:
+        source, job_end = _open_terminal(reserved) if terminal else os.pipe()
         if terminal:
             # CRIU gives a shell's job the terminal of its own standard input and session.
             fcntl.ioctl(job_end, termios.TIOCSCTTY, 0)
@@ -185,13 +215,15 @@ class _Service:
         self._relay = source, destination
         return job_end
 
-    def spawn(self, command: Sequence[str], environment: Mapping[str, str], rpc: int, log: int) -> None:
+    def spawn(self, command: Sequence[str], variables: Mapping[str, str | None], rpc: int, log: int) -> int:
+        environment = {name: text for name, text in {**os.environ, **variables}.items() if text is not None}
         os.set_inheritable(rpc, True)
         actions = [(os.POSIX_SPAWN_DUP2, log, 1), (os.POSIX_SPAWN_DUP2, log, 2)]
         try:
             self._criu = os.posix_spawn(command[0], list(command), environment, file_actions=actions)
         finally:
             os.close(rpc)
+        return self._criu
 
     def defer(self, duty: Callable[[], None]) -> None:
         self._duties.append(duty)
@@ -199,9 +231,10 @@ class _Service:
     def hold_job(self) -> None:
         self._holds_job = True
 
-    def release_job(self) -> bool:
+    def release_job(self, shell_job: bool) -> bool:
         self._holds_job = False
-        return self._relay is not None
+        self._stays = shell_job or self._relay is not None
+        return self._stays
 
     def _end_criu(self) -> None:
         if self._criu is None:
@@ -224,13 +257,18 @@ class _Service:
                 with suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
 
-    def _become_relay(self, source: int, destination: int) -> NoReturn:
-        """It ends with the job's output. It leads the session, so to end sooner would hang up on the job."""
-        os.dup2(source, 0)
-        os.dup2(destination, 1)
+    def _stay_with_job(self) -> NoReturn:
+        """A shell's job is in our session. If we ended first, the kernel would hang up on it."""
+        if self._relay:
+            source, destination = self._relay
+            os.dup2(source, 0)
+            os.dup2(destination, 1)
         # The end of a terminal reads as an error.
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
         os.closerange(3, os.sysconf("SC_OPEN_MAX"))
         os.chdir("/")
-        # If the destination goes away, the job must not die of SIGPIPE.
-        os.execv("/bin/sh", ["gpuplane-relay", "-c", "cat || exec cat >/dev/null"])
+        if self._relay:
+            os.posix_spawn("/bin/sh", ["gpuplane-relay", "-c", _RELAY], os.environ)
+            # The source stays open, since to close a terminal is to hang up too.
+            os.dup2(2, 1)
+        os.execv(sys.executable, [sys.executable, "-ISc", _WAIT_FOR_JOB])

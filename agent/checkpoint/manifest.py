@@ -84,8 +84,10 @@ class Manifest(_Record, frozen=True, kw_only=True):
     shell_job: bool = False
     # CRIU's names, such as `pipe:[12]`, for the output that led outside the job.
     streams: tuple[str, ...] = ()
-    # It had a terminal open.
+    # It had a terminal open that was not its own.
     terminal: bool = False
+    # The numbers in /dev/pts of those that it made itself, which CRIU gives back.
+    own_terminals: tuple[int, ...] = ()
     # None for a job that uses no GPU.
     engine: str | None
     # JSON that only the engine reads.

@@ -58,7 +58,7 @@ def restore(
                 coordinator = Coordinator(checkpoint, restoration)
                 coordinator.run(host.restore, session.abandon, sequential=sequential)
                 restoration.resume(session.log())
-                session.keeper.release_job()
+                session.keeper.release_job(shell_job=manifest.shell_job)
     seconds = time.monotonic() - started
     return Restored(
         pid=host.root,
@@ -74,7 +74,8 @@ def restore(
 def _relay_output(manifest: Manifest, criu: Criu, destination: int) -> dict[str, int]:
     if not (manifest.streams or manifest.terminal):
         return {}
-    return dict.fromkeys(manifest.streams, criu.keeper.open_relay(destination, terminal=manifest.terminal))
+    relay = criu.keeper.open_relay(destination, terminal=manifest.terminal, reserved=manifest.own_terminals)
+    return dict.fromkeys(manifest.streams, relay)
 
 
 class _HostHalf:

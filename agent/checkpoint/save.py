@@ -76,6 +76,7 @@ class _Job:
                 shell_job=shell_job,
                 streams=outside.outputs,
                 terminal=outside.terminal,
+                own_terminals=outside.own_terminals,
                 engine=self._engine_name,
                 engine_state=msgspec.Raw(usage.state),
                 gpus=tuple(usage.gpus),

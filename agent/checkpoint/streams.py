@@ -4,6 +4,7 @@ The restored job writes to a relay instead, which copies to a place of the user'
 """
 
 import os
+import re
 import stat
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -13,14 +14,18 @@ from typing import NamedTuple
 from agent.checkpoint.processes import GONE
 
 _OUTPUTS = 1, 2
+_SLAVE_MAJOR = 136
 # Serial lines and virtual consoles, and pseudo-terminals' slave ends.
-_TERMINAL_MAJORS = {4, *range(136, 144)}
+_TERMINAL_MAJORS = 4, _SLAVE_MAJOR
+_MASTER = os.makedev(5, 2)
 
 
 class Streams(NamedTuple):
     # As /proc and CRIU name them: `pipe:[7]`, `socket:[8]`.
     outputs: tuple[str, ...]
+    # One that is outside the job.
     terminal: bool
+    own_terminals: tuple[int, ...]
 
 
 def survey(pids: Sequence[int]) -> Streams:
@@ -33,7 +38,10 @@ def survey(pids: Sequence[int]) -> Streams:
     outputs |= {
         each.target for each in given if each.target.startswith("socket:") and each.number in _OUTPUTS
     }
-    return Streams(tuple(sorted(outputs)), any(each.terminal for each in held))
+    own = {number for each in held if each.device == _MASTER for number in _terminal_number(each)}
+    terminals = {each.device for each in held if os.major(each.device) in _TERMINAL_MAJORS}
+    terminals -= {os.makedev(_SLAVE_MAJOR, number) for number in own}
+    return Streams(tuple(sorted(outputs)), bool(terminals), tuple(sorted(own)))
 
 
 def external_sockets(streams: Streams) -> list[str]:
@@ -46,7 +54,15 @@ class _Descriptor(NamedTuple):
     number: int
     target: str
     readable: bool
-    terminal: bool
+    # 0 for all but a character device.
+    device: int
+
+
+def _terminal_number(master: _Descriptor) -> Iterator[int]:
+    """Nothing if it has been closed meanwhile."""
+    with suppress(*GONE):
+        details = Path(f"/proc/{master.pid}/fdinfo/{master.number}").read_text()
+        yield from map(int, re.findall(r"tty-index:\s*(\d+)", details))
 
 
 def _descriptors(pids: Sequence[int]) -> Iterator[_Descriptor]:
@@ -61,5 +77,5 @@ def _descriptors(pids: Sequence[int]) -> Iterator[_Descriptor]:
                         str(link.readlink()),
                         # The link's own mode tells how the file was opened.
                         readable=bool(link.lstat().st_mode & stat.S_IRUSR),
-                        terminal=stat.S_ISCHR(file.st_mode) and os.major(file.st_rdev) in _TERMINAL_MAJORS,
+                        device=file.st_rdev if stat.S_ISCHR(file.st_mode) else 0,
                     )

@@ -86,6 +86,14 @@ def test_a_failure_after_the_checkpoint_is_durable_says_that_it_is_good(job, tmp
     job.require_running()
 
 
+def test_the_job_carries_on_under_a_caller_that_ignores_children_and_has_a_large_environment(job, tmp_path):
+    environment = job.rig.environment | {f"SERVICE_{number}": f"{number:060}" for number in range(2500)}
+    command = "env", "--ignore-signal=CHLD", *COMMAND, "save", str(job.pid), tmp_path, "--leave-running"
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stderr) == (0, "")
+    job.require_running()
+
+
 def test_a_process_that_takes_up_the_gpu_during_a_save_stops_it(job, tmp_path):
     rig, fifo = job.rig, tmp_path / "begin"
     os.mkfifo(fifo)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -11,7 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from agent.checkpoint.processes import tree
+from agent.checkpoint.keeper import keeping
+from agent.checkpoint.processes import status, tree
 from fakes.gpu.bench.rig import COMMAND
 from tests.checkpoint.lab import SMALL, until
 
@@ -82,7 +84,8 @@ def test_a_job_with_its_own_pid_namespace_resumes_beside_its_original(rig):
     rig.hold.unlink()
     for each in outer, copy:
         os.waitpid(each, 0)
-    one, other = (line for line in rig.log.read_text().splitlines() if line.startswith("result"))
+    # The two share the log, and their lines may run together.
+    one, other = re.findall(r"result (\w{32})", rig.log.read_text())
     assert one == other
 
 
@@ -125,6 +128,60 @@ def test_a_shells_job_with_a_terminal_resumes_without_one(rig):
         assert screen.readline() == "ready\n"
         _, pid = tree(shell.pid)
         assert answers(rig, pid) == ["earlier", "out", "err"]
+
+
+def test_a_job_gets_back_a_terminal_of_its_own_and_outlives_the_outer_one(rig):
+    """The relay ends with the outer one. Its own has a high number, which no other test will take."""
+    script = (
+        "import os, signal, sys\n"
+        "signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1, signal.SIGHUP])\n"
+        "*low, (master, slave) = [os.openpty() for _ in range(32)]\n"
+        "[os.close(end) for pair in low for end in pair]\n"
+        "print('ready')\n"
+        "signal.sigwait([signal.SIGUSR1])\n"
+        "os.closerange(0, 3)\n"
+        "signal.sigwait([signal.SIGUSR1])\n"
+        "os.write(slave, b'its own')\n"
+        "open(sys.argv[1], 'w').write(f'{os.read(master, 99)} {signal.sigpending()}')"
+    )
+    master, slave = os.openpty()
+    command = sys.executable, "-uSc", script, rig.log
+    job = subprocess.Popen(command, stdin=slave, stdout=slave, stderr=slave)
+    os.close(slave)
+    with os.fdopen(master) as screen:
+        assert screen.readline() == "ready\n"
+        rig.run("save", str(job.pid), rig.folder / "saved")
+        job.wait()
+        restore(rig, rig.folder / "saved", "--log", os.devnull)
+    # The keeper, the relay and the job.
+    until(lambda: len(rig.living()) > 2)
+    os.kill(job.pid, signal.SIGUSR1)
+    until(lambda: len(rig.living()) <= 2)
+    os.kill(job.pid, signal.SIGUSR1)
+    rig.reap()
+    assert rig.log.read_text() == "b'its own' set()"
+
+
+def test_the_relay_takes_no_terminal_number_that_the_job_needs(rig):
+    with keeping(ours=[]) as keeper:
+        descriptor = keeper.open_relay(2, terminal=True, reserved=range(8))
+        [pid] = rig.descendants()
+        assert int(Path(f"/proc/{pid}/fd/{descriptor}").readlink().name) >= 8
+
+
+def test_a_shells_stopped_job_comes_back_stopped(rig):
+    """The kernel hangs up on a stopped group that loses the last parent in its session."""
+    quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+    job = subprocess.Popen(["sleep", "600"], process_group=0, **quiet)
+    job.send_signal(signal.SIGSTOP)
+    os.waitpid(job.pid, os.WUNTRACED)
+    rig.run("save", str(job.pid), rig.folder / "saved")
+    job.wait()
+    restore(rig, rig.folder / "saved")
+    until(lambda: status(job.pid)["State"][0] in "TZ")
+    assert status(job.pid)["State"][0] == "T"
+    os.kill(job.pid, signal.SIGKILL)
+    rig.reap()
 
 
 def test_a_job_without_a_gpu_resumes_with_its_unread_input(rig):
