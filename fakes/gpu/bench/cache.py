@@ -3,8 +3,8 @@
 import ctypes
 import mmap
 import os
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from agent.checkpoint.errors import BadInput, CheckpointError
@@ -12,6 +12,8 @@ from agent.checkpoint.errors import BadInput, CheckpointError
 _TOLERANCE = 0.01
 # A virtual machine may hand its cache back to its host at any time.
 _ATTEMPTS = 10
+# Half of the least that Linux hands back.
+_BLOCK = 2**20
 
 
 def evict(files: Sequence[Path]) -> None:
@@ -34,15 +36,20 @@ def load(files: Sequence[Path]) -> None:
     raise CheckpointError("the checkpoint does not stay in the page cache; choose a smaller --size-mib")
 
 
-def touch_free_memory(size: int) -> None:
-    """A virtual machine hands free memory back to its host, and pays for each page when it next uses it.
+@contextmanager
+def warm_free_memory(size: int) -> Iterator[None]:
+    """A virtual machine hands large free blocks back to its host within seconds, and pays for each page when
+    it next uses one. That would slow some restores several times over, and the longer, sequential ones most.
 
-    That would make one restore in a few several times slower, whichever its mode. This pays beforehand.
+    This pays beforehand, and keeps a page of each block, so that the rest is free and stays here.
     """
     with mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE) as memory:
         with suppress(OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
+            memory.madvise(mmap.MADV_NOHUGEPAGE)
         memory[:: mmap.PAGESIZE] = bytes(size // mmap.PAGESIZE)
+        for start in range(0, size, _BLOCK):
+            memory.madvise(mmap.MADV_DONTNEED, start + mmap.PAGESIZE, _BLOCK - mmap.PAGESIZE)
+        yield
 
 
 def cached_share(files: Sequence[Path]) -> float:

@@ -54,7 +54,7 @@ def bench(
         with (
             tempfile.TemporaryDirectory(prefix="gpuplane-bench-", dir=directory.absolute()) as folder,
             # A socket's path must be short, which --dir need not be.
-            tempfile.TemporaryDirectory(prefix="gpuplane-gpu-") as short,
+            tempfile.TemporaryDirectory(prefix="gpuplane-gpu-", dir="/run") as short,
             Rig(Path(folder), program, Path(short, "gpu.sock")) as rig,
         ):
             report = measure(rig, size_mib, rounds, console.out)
@@ -68,9 +68,9 @@ def bench(
 def _require_room(directory: Path, mib: int) -> None:
     import psutil
 
-    # The job's two memories, and their files in the page cache.
-    if 4 * mib > (available := psutil.virtual_memory().available >> 20):
-        raise BadInput(f"--size-mib {mib} needs {4 * mib:,} MiB of memory, and {available:,} are available")
+    # The job's two memories, their files in the page cache, and some to spare.
+    if 5 * mib > (available := psutil.virtual_memory().available >> 20):
+        raise BadInput(f"--size-mib {mib} needs {5 * mib:,} MiB of memory, and {available:,} are available")
     if 2 * mib > (free := psutil.disk_usage(str(directory)).free >> 20):
         raise BadInput(f"--size-mib {mib} needs {2 * mib:,} MiB in {directory}, and {free:,} are free")
 

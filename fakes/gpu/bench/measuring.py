@@ -103,9 +103,9 @@ def measure(rig: Rig, mib: int, rounds: int, progress: Callable[[str], None]) ->
             # In turns, so that neither mode always finds what the other left.
             for sequential in (True, False) if number % 2 else (False, True):
                 prepare(sample.files)
-                # For the job's two memories, and for their files if those are not cached.
-                cache.touch_free_memory((2 if prepare is cache.load else 4) * mib * 2**20)
-                runs[sequential] = sample.restore(*["--sequential"] * sequential)
+                # For the job's two memories, their files if those are not cached, and some to spare.
+                with cache.warm_free_memory((5 if prepare is cache.evict else 3) * mib * 2**20):
+                    runs[sequential] = sample.restore(*["--sequential"] * sequential)
             pairs.append((runs[True], runs[False]))
         figures.append(_summarise(pairs))
     cached, cold = figures

@@ -46,8 +46,8 @@ def reasons_in(tree, constants):
 
 @cache
 def reasons_written_by(*folders):
-    # Only the doctor uses permissions.py, and it writes no condition.
-    skipped = {"doctor", "permissions.py", "wire", "crds.py", "remedies.py"}
+    # The doctor and the node services write no condition, and only the first uses permissions.py.
+    skipped = {"doctor", "storage", "checkpoint", "permissions.py", "wire", "crds.py", "remedies.py"}
     paths = [path.relative_to(ROOT) for top in ("agent", "gpuplane") for path in (ROOT / top).rglob("*.py")]
     sources = ("agent", "gpuplane/api", "gpuplane/controllers", "gpuplane/operate")
     trees = {

@@ -8,7 +8,7 @@ import pytest
 
 from agent.storage.csi import csi_pb2 as csi
 from agent.storage.csi.client import connect
-from agent.storage.csi.server import serving
+from agent.storage.csi.server import log, serving
 from agent.storage.errors import Refusal
 from tests.storage.csi.rig import refusal
 from tests.support.opener import Opener
@@ -60,7 +60,12 @@ async def test_a_call_outlives_its_caller_and_keeps_others_from_its_volume_alone
     await call("controller_unpublish_volume", volume_id="slow")
 
 
-async def test_only_a_bug_is_logged_with_a_traceback_and_each_refusal_has_a_code_of_its_own(served, caplog):
+async def test_only_a_bug_is_logged_with_a_traceback_and_each_refusal_has_a_code_of_its_own(
+    served, caplog, monkeypatch
+):
+    # Kept out of pytest's report, since a worker cannot send one that is not UTF-8.
+    monkeypatch.setattr(log, "propagate", False)
+    monkeypatch.setattr(log, "handlers", [caplog.handler])
     service, call = served
     codes = []
     for kind in (*Refusal.__subclasses__(), KeyError):
