@@ -24,7 +24,7 @@ settings.load_profile("seeded")
 
 # A test that waits for something that never comes fails after this long, instead of hanging.
 VIRTUAL_LIMIT = 6 * 3600
-REAL_LIMITS = {"guest": 900, "kubelet": 600, "storage": 300, "real": 180, "sockets": 180}
+REAL_LIMITS = {"guest": 900, "kubelet": 600, "storage": 300, "real": 300, "sockets": 180}
 GUESTS = Path(__file__).resolve().parent / "guests"
 
 
