@@ -12,8 +12,8 @@ from agent.checkpoint.errors import BadInput, CheckpointError
 _TOLERANCE = 0.01
 # A virtual machine may hand its cache back to its host at any time.
 _ATTEMPTS = 10
-# Half of the least that Linux hands back.
-_BLOCK = 2**20
+# The least that Linux hands back.
+_BLOCK = 2 * 2**20
 
 
 def evict(files: Sequence[Path]) -> None:
@@ -45,10 +45,16 @@ def warm_free_memory(size: int) -> Iterator[None]:
     """
     with mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE) as memory:
         with suppress(OSError):
-            memory.madvise(mmap.MADV_NOHUGEPAGE)
-        memory[:: mmap.PAGESIZE] = bytes(size // mmap.PAGESIZE)
+            # Whole blocks, since the page cache takes large pieces and would pass over scattered pages.
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        memory[:: mmap.PAGESIZE] = b"\1" * (size // mmap.PAGESIZE)
         for start in range(0, size, _BLOCK):
+            # This splits a huge page, of which no part would be freed otherwise.
+            memory.madvise(mmap.MADV_FREE, start + mmap.PAGESIZE, mmap.PAGESIZE)
             memory.madvise(mmap.MADV_DONTNEED, start + mmap.PAGESIZE, _BLOCK - mmap.PAGESIZE)
+        # Or the kernel would fill the blocks again.
+        with suppress(OSError):
+            memory.madvise(mmap.MADV_NOHUGEPAGE)
         yield
 
 
