@@ -31,6 +31,7 @@ _REMEDIES = {
     "link remap": "The job must close the file whose name is gone, such as a named semaphore",
     "Can't get 1:16 opt": "On Linux 6.16 or later, a job with network sockets needs CRIU 4.2",
     "nested pid namespace": "Save that process instead, the first one inside the namespace",
+    "outside of its pid namespace": "Start the job with `setsid`, inside that namespace",
     "Can't lookup mount": "The job holds a file from another mount namespace; run this command in the job's",
     "CPU ": "This machine's CPU must have the old one's instructions and registers",
     "has bad size": "A file of the job's has changed. If it is a log, truncate it to the expected size",

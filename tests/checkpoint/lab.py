@@ -7,12 +7,18 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from agent.checkpoint.processes import status
+from agent.checkpoint.processes import status, tree
 from fakes.gpu import wire
 from fakes.gpu.bench.rig import COMMAND, Rig
 
 HERE = Path(__file__).parent
 SMALL = "--host-mib", "2", "--device-mib", "2", "--steps", "20", "--pace", "0"
+QUIET = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+SHELL = (
+    "import os, sys\n"
+    "job = os.posix_spawnp(sys.argv[1], sys.argv[1:], os.environ, setpgroup=0)\n"
+    "os.waitpid(job, 0)"
+)
 
 
 def until(condition, within=120):
@@ -36,6 +42,18 @@ class Lab(Rig):
         """Its host side leaves a trace whenever it runs, even without its GPU."""
         launcher = sys.executable, str(HERE / "ticking.py"), str(self.folder / "ticks"), "checkpoint"
         return self.start_job(*options, launcher=launcher)
+
+    def start_shell_job(self, *command, **streams):
+        """It shares the session of a parent that ends with it.
+
+        Ours would not do: where the tests run in a PID namespace, its leader may be outside.
+        """
+        shell = subprocess.Popen([sys.executable, "-Sc", SHELL, *command], start_new_session=True, **streams)
+        # It is for `reap` to wait for.
+        shell.returncode = 0
+        [pid] = until(lambda: list(tree(shell.pid))[1:])
+        until(lambda: SHELL.encode() not in Path(f"/proc/{pid}/cmdline").read_bytes())
+        return pid
 
     def ticks(self):
         return (self.folder / "ticks").stat().st_size

@@ -12,7 +12,7 @@ import pytest
 
 from agent.checkpoint.processes import status, tree
 from fakes.gpu.bench.rig import COMMAND
-from tests.checkpoint.lab import HERE, SMALL, Lab, until
+from tests.checkpoint.lab import HERE, QUIET, SMALL, Lab, until
 
 pytestmark = [pytest.mark.criu, pytest.mark.xdist_group("saves")]
 
@@ -166,14 +166,26 @@ def test_criu_is_given_no_plugin_folder_that_another_user_could_swap(job, tmp_pa
 
 def test_a_job_that_criu_cannot_dump_is_refused_with_crius_reason(job, tmp_path):
     ours, its = socket.socketpair()
-    quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-    with ours, its, subprocess.Popen(["sleep", "600"], pass_fds=[its.fileno()], **quiet) as connected:
+    options = {"pass_fds": [its.fileno()], "start_new_session": True, **QUIET}
+    with ours, its, subprocess.Popen(["sleep", "600"], **options) as connected:
         code, errors = job.rig.attempt("save", connected.pid, tmp_path / "saved")
         alive = connected.poll() is None
         connected.kill()
     assert (code, alive) == (1, True)
     assert "socket" in errors
     assert not (tmp_path / "saved").exists()
+
+
+def test_a_job_whose_session_began_outside_its_pid_namespace_is_told_how_to_start(job, tmp_path):
+    command = ["unshare", "--pid", "--fork", "--kill-child", "sleep", "600"]
+    with subprocess.Popen(command, **QUIET) as outer:
+        [pid] = until(lambda: list(tree(outer.pid))[1:])
+        until(lambda: status(pid)["Name"] == ["sleep"])
+        code, errors = job.rig.attempt("save", pid, tmp_path / "saved")
+        alive = outer.poll() is None
+        os.kill(pid, signal.SIGKILL)
+    assert (code, alive) == (1, True)
+    assert "Start the job with `setsid`" in errors
 
 
 def test_a_full_disk_stops_a_save_and_not_the_job(criu, tmp_path):

@@ -15,7 +15,7 @@ import pytest
 from agent.checkpoint.keeper import keeping
 from agent.checkpoint.processes import status, tree
 from fakes.gpu.bench.rig import COMMAND
-from tests.checkpoint.lab import SMALL, until
+from tests.checkpoint.lab import QUIET, SMALL, until
 
 pytestmark = pytest.mark.criu
 
@@ -106,15 +106,12 @@ def answers(rig, pid):
 
 @pytest.mark.parametrize("connect", [os.pipe, lambda: [end.detach() for end in socket.socketpair()]])
 def test_output_to_a_pipe_or_a_journal_goes_to_the_log_after_a_restore(rig, connect):
-    """The job shares our session too, as one does that a script has started."""
     ours, its = connect()
-    job = subprocess.Popen(ECHO, stdin=subprocess.DEVNULL, stdout=its, stderr=its)
-    # So that Popen does not wait for the restored job in our stead.
-    job.returncode = 0
+    pid = rig.start_shell_job(*ECHO, stdin=subprocess.DEVNULL, stdout=its, stderr=its)
     os.close(its)
     with os.fdopen(ours) as output:
         assert output.readline() == "ready\n"
-        assert answers(rig, job.pid) == ["earlier", "out", "err"]
+        assert answers(rig, pid) == ["earlier", "out", "err"]
 
 
 def test_a_shells_job_with_a_terminal_resumes_without_one(rig):
@@ -146,18 +143,18 @@ def test_a_job_gets_back_a_terminal_of_its_own_and_outlives_the_outer_one(rig):
     )
     master, slave = os.openpty()
     command = sys.executable, "-uSc", script, rig.log
-    job = subprocess.Popen(command, stdin=slave, stdout=slave, stderr=slave)
+    pid = rig.start_shell_job(*command, stdin=slave, stdout=slave, stderr=slave)
     os.close(slave)
     with os.fdopen(master) as screen:
         assert screen.readline() == "ready\n"
-        rig.run("save", str(job.pid), rig.folder / "saved")
-        job.wait()
+        rig.run("save", str(pid), rig.folder / "saved")
+        rig.reap()
         restore(rig, rig.folder / "saved", "--log", os.devnull)
     # The keeper, the relay and the job.
     until(lambda: len(rig.living()) > 2)
-    os.kill(job.pid, signal.SIGUSR1)
+    os.kill(pid, signal.SIGUSR1)
     until(lambda: len(rig.living()) <= 2)
-    os.kill(job.pid, signal.SIGUSR1)
+    os.kill(pid, signal.SIGUSR1)
     rig.reap()
     assert rig.log.read_text() == "b'its own' set()"
 
@@ -171,16 +168,15 @@ def test_the_relay_takes_no_terminal_number_that_the_job_needs(rig):
 
 def test_a_shells_stopped_job_comes_back_stopped(rig):
     """The kernel hangs up on a stopped group that loses the last parent in its session."""
-    quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-    job = subprocess.Popen(["sleep", "600"], process_group=0, **quiet)
-    job.send_signal(signal.SIGSTOP)
-    os.waitpid(job.pid, os.WUNTRACED)
-    rig.run("save", str(job.pid), rig.folder / "saved")
-    job.wait()
+    pid = rig.start_shell_job("sleep", "600", **QUIET)
+    os.kill(pid, signal.SIGSTOP)
+    until(lambda: status(pid)["State"][0] == "T")
+    rig.run("save", str(pid), rig.folder / "saved")
+    rig.reap()
     restore(rig, rig.folder / "saved")
-    until(lambda: status(job.pid)["State"][0] in "TZ")
-    assert status(job.pid)["State"][0] == "T"
-    os.kill(job.pid, signal.SIGKILL)
+    until(lambda: status(pid)["State"][0] in "TZ")
+    assert status(pid)["State"][0] == "T"
+    os.kill(pid, signal.SIGKILL)
     rig.reap()
 
 
