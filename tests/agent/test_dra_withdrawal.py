@@ -1,0 +1,75 @@
+"""When a GPU that the DRA engine no longer offers counts as free."""
+
+import asyncio
+
+import pytest
+
+from agent.engines.dra.engine import GRACE_SECONDS, MAY_BE_STARTING
+from agent.engines.dra.link import ClaimRefused
+from gpuplane.api.device import Fault
+from testbed.waiting import eventually
+from tests.agent.dra_rig import CORDONED, DRIVER, FAULTED, A, node, serving
+from tests.support.claims import CLAIM
+
+__all__ = ["node"]
+
+
+@pytest.mark.parametrize("now", [[CORDONED], []], ids=["cordoned", "moving"])
+class TestAWithdrawal:
+    async def test_is_in_flight_until_its_write_has_landed_and_a_little_longer(self, node, now):
+        await node.offer(serving())
+        node.wire.disconnect()
+        node.engine.narrow(now)
+        await asyncio.sleep(300)
+        assert await node.holders() == [MAY_BE_STARTING]
+        node.wire.reconnect()
+
+        async def landed():
+            return not await node.devices()
+
+        await eventually(landed)
+        assert (await node.holders(), node.releases) == ([MAY_BE_STARTING], 0)
+        await asyncio.sleep(GRACE_SECONDS + 1)
+        assert (await node.holders(), node.releases) == ([], 1)
+        with pytest.raises(ClaimRefused, match="delete the Pod"):
+            await node.run()
+
+    async def test_ends_beside_a_claim_that_requests_nothing(self, node, now):
+        await node.offer(serving())
+        await node.admin.create(CLAIM, CLAIM.manifest("empty", namespace="a", spec={}))
+        node.link.running.append("a/bystander")
+        await node.offer(*now)
+        await asyncio.sleep(GRACE_SECONDS + 1)
+        assert await node.holders() == []
+
+    @pytest.mark.parametrize("delay", [0, 600], ids=["at once", "after its volume"])
+    async def test_lets_a_pod_start_that_was_scheduled_just_before(self, node, now, delay):
+        await node.offer(serving())
+        claim = await node.allocate()
+        await node.offer(*now)
+        await asyncio.sleep(delay)
+        assert await node.holders()
+        assert await node.prepare(claim) == [DRIVER, f"gpu.deckhouse.io/gpu={A}"]
+        await node.engine.unprepare(claim)
+        await asyncio.sleep(GRACE_SECONDS + 1)
+        assert await node.holders() == []
+
+
+async def test_a_fault_stops_the_next_claim_at_once(node):
+    await node.offer(serving())
+    claim = await node.allocate()
+    node.engine.narrow([FAULTED])
+    with pytest.raises(ClaimRefused, match="out of order"):
+        await node.prepare(claim)
+    assert await node.holders() == []
+
+
+async def test_a_gpu_that_was_found_free_is_not_given_out_again_when_its_fault_clears(node):
+    await node.offer(serving())
+    claim = await node.allocate()
+    node.engine.narrow([])
+    node.monitor.ledger.enter(A, Fault("XID", "it fell off", "then"), "")
+    assert await node.holders() == []
+    node.monitor.ledger.recheck(A, "again", passed=True)
+    with pytest.raises(ClaimRefused):
+        await node.prepare(claim)
