@@ -71,16 +71,27 @@ def merged(catalog: Catalog, merge: Merge, copy: str) -> Catalog:
         catalog,
         layers={k: replace(v, parent=copy) if v.parent == old else v for k, v in catalog.layers.items()},
         snapshots={k: replace(v, layer=copy) if v.layer == old else v for k, v in catalog.snapshots.items()},
-        volumes={k: replace(v, absorb=()) if old in v.absorb else v for k, v in catalog.volumes.items()},
+        volumes={k: v.without_order() if old in v.absorb else v for k, v in catalog.volumes.items()},
     )
     return collect(catalog)
 
 
-def order_streams(catalog: Catalog, streams: list[Stream]) -> Catalog:
-    """Tell the owners to do these, and no others."""
-    wanted = {stream.volume: stream.layers for stream in streams if stands(catalog, stream)}
-    volumes = {key: replace(volume, absorb=wanted.get(key, ())) for key, volume in catalog.volumes.items()}
-    return replace(catalog, volumes=volumes)
+def ordered(catalog: Catalog) -> list[Stream]:
+    """An order outlasts controllers and owners, as does the room that the head has taken for it."""
+    return [Stream(each.absorb, each.id, each.head) for each in catalog.volumes.values() if each.absorb]
+
+
+def order(catalog: Catalog, stream: Stream, room: int) -> Catalog:
+    """Tell the volume's owner, or its next one, to extend the head to `room` and then to stream."""
+    if not stands(catalog, stream):
+        return catalog
+    return catalog.with_volume(replace(catalog.volume(stream.volume), absorb=stream.layers, absorb_room=room))
+
+
+def call_off(catalog: Catalog, stream: Stream) -> Catalog:
+    if stream not in ordered(catalog):
+        return catalog
+    return catalog.with_volume(catalog.volume(stream.volume).without_order())
 
 
 def _beneath(catalog: Catalog, top: str, wanted: Callable[[str], bool]) -> tuple[str, ...]:

@@ -89,6 +89,11 @@ class Volume(Record, frozen=True):
     owner: Owner | None = None
     # The janitor's order: stream these layers, which lie right beneath the head, into it. From the bottom up.
     absorb: tuple[str, ...] = ()
+    # The size at which the head's LV has room for them. No restart may take what it got for what it had.
+    absorb_room: int = 0
+
+    def without_order(self) -> Self:
+        return replace(self, absorb=(), absorb_room=0)
 
 
 class Snapshot(Record, frozen=True):

@@ -77,7 +77,7 @@ def streamed(catalog: Catalog, volume_id: str, head: str, absorbed: tuple[str, .
         return catalog
     base = catalog.layers[absorbed[0]].parent
     catalog = catalog.with_layer(head, replace(catalog.layers[head], parent=base, untouched=False))
-    return collect(catalog.with_volume(replace(volume, absorb=())))
+    return collect(catalog.with_volume(volume.without_order()))
 
 
 def _owned(catalog: Catalog, volume_id: str, node: str) -> tuple[Volume, Owner]:

@@ -229,4 +229,4 @@ def _freeze(catalog: Catalog, volume: Volume, blanks: Sequence[Blank]) -> tuple[
     [blank] = blanks
     # An owner writes to the new head before it says so.
     catalog = adopt(catalog, blank.name, Layer(volume.head, untouched=volume.owner is None))
-    return catalog.with_volume(replace(volume, head=blank.name, absorb=())), volume.head
+    return catalog.with_volume(replace(volume.without_order(), head=blank.name)), volume.head

@@ -1,11 +1,10 @@
 """Carries out the folds of `catalog.merging`, or has the owners do so."""
 
 import asyncio
-import json
 import logging
 import time
 from collections.abc import Sequence
-from pathlib import Path
+from functools import partial
 
 from agent.storage.catalog import merging, owning
 from agent.storage.catalog.keeper import Keeper
@@ -15,11 +14,12 @@ from agent.storage.errors import Stale
 from agent.storage.host import Host, HostError
 from agent.storage.janitor.drafting import drafts, make_blank, trim
 from agent.storage.janitor.jobs import Job, Jobs
+from agent.storage.janitor.measuring import needless_to_copy, virtual_size
 from agent.storage.janitor.room import Room
 from agent.storage.lun.errors import HeldElsewhere, NoSpace, NoSuchVolume
 from agent.storage.lun.group import Lease, VolumeGroup
 from agent.storage.qsd.growth import MIN_CHUNK, Growth
-from agent.storage.qsd.images import Image, alone, full_size, used_bytes
+from agent.storage.qsd.images import Image, full_size, used_bytes
 from agent.storage.qsd.streaming import stream_offline
 
 log = logging.getLogger(__name__)
@@ -45,8 +45,6 @@ class Folding:
         self._told: set[Merge | Stream] = set()
         # Of those that were short of room. Measuring again would take leases, and keep nodes from them.
         self._needs: dict[Merge | Stream, int] = {}
-        # Of the streams that owners were told to do: the size at which the head has the room.
-        self._goals: dict[Stream, int] = {}
 
     async def fold_one(self) -> bool:
         """One of those that need no owner. False if none can be done now."""
@@ -66,6 +64,9 @@ class Folding:
                 room = await self._room(await self._keeper.read())
             except NoSpace:
                 self._tell_of_no_room(fold)
+                if room.allows(self._needs.get(fold, 0)):
+                    # LVM or the writers stopped it. Its own draft would bring the next look at once.
+                    self._not_before[fold] = time.monotonic() + RETRY_SECONDS
             except HostError as error:
                 self._failed(fold, error)
             else:
@@ -76,47 +77,50 @@ class Folding:
     async def direct_owners(self) -> None:
         """Order the streams for which there is room, and call off those that would take the writers'."""
         catalog = await self._keeper.read()
+        standing = merging.ordered(catalog)
         wanted: dict[str, Stream] = {}
         for fold in self._due(catalog):
-            if isinstance(fold, Stream) and catalog.volumes[fold.volume].owner:
-                wanted.setdefault(fold.volume, fold)
-        orders = await self._affordable(catalog, list(wanted.values())) if wanted else []
-        await self._keeper.change(lambda catalog: merging.order_streams(catalog, orders))
-        self._goals = {stream: goal for stream, goal in self._goals.items() if stream in orders}
-
-    async def _affordable(self, catalog: Catalog, streams: list[Stream]) -> list[Stream]:
-        room = await self._room(catalog)
-        orders, promised = [], 0
-        for stream in sorted(streams, key=lambda stream: not catalog.volumes[stream.volume].absorb):
-            volume = catalog.volumes[stream.volume]
+            if (
+                isinstance(fold, Stream)
+                and (volume := catalog.volume(fold.volume)).owner
+                and not volume.absorb
+            ):
+                wanted.setdefault(volume.id, fold)
+        if not (standing or wanted):
+            return
+        room, promised = await self._room(catalog), 0
+        for stream in standing:
+            # An owner takes the room first, to within a step. From then on, calling it off would give
+            # nothing back and keep the layers too.
+            goal = catalog.volume(stream.volume).absorb_room
+            need = goal - self._growth.chunk - room.sizes.get(stream.head, 0)
+            if need > 0 and room.allows(promised + need):
+                promised += need
+            elif need > 0:
+                self._tell_of_no_room(stream)
+                await self._keeper.change(partial(merging.call_off, stream=stream))
+        for stream in wanted.values():
             try:
-                need = min(await self._data_in(stream.layers), room.growth_left(volume))
+                need = min(
+                    await self._data_in(stream.layers), room.growth_left(catalog.volume(stream.volume))
+                )
             except _OVERTAKEN:
                 continue
             except HostError as error:
                 self._failed(stream, error)
                 continue
-            size = room.sizes.get(stream.head, 0)
-            if volume.absorb == stream.layers:
-                # An owner takes the room first, to within a step. From then on, calling it off would give
-                # nothing back and keep the layers too. An earlier controller's order is left to finish.
-                need = min(need, max(0, self._goals.get(stream, 0) - self._growth.chunk - size))
-                affordable = room.free >= room.reserved
-            else:
-                self._goals[stream] = size + need
-                affordable = room.allows(promised + need)
-            if affordable or not need:
-                orders.append(stream)
-                promised += need
-            else:
+            if need and not room.allows(promised + need):
                 self._tell_of_no_room(stream)
-        return orders
+                continue
+            promised += need
+            goal = room.sizes.get(stream.head, 0) + need
+            await self._keeper.change(partial(merging.order, stream=stream, room=goal))
 
     async def _merge(self, merge: Merge, room: Room) -> None:
         data = await self._data_in(merge.layers)
         async with self._jobs.start() as job:
             [top] = await job.share(merge.layers[-1:])
-            size = await _virtual_size(self._host, top.device)
+            size = await virtual_size(self._host, top)
             need = min(data, full_size(size))
             self._require(merge, room, need)
             chain = await self._share_chain(job, merge)
@@ -136,9 +140,14 @@ class Folding:
             if _is_obsolete(catalog, stream):
                 raise Stale("the volume is wanted")
             used = await used_bytes(self._host, head.device)
+            data -= await needless_to_copy(self._host, chain[-len(stream.layers) :], head)
+            full = full_size(catalog.volume(stream.volume).size)
             # Clusters that crashes have leaked can take an image past its full size.
-            need = min(used + data, max(full_size(catalog.volume(stream.volume).size), used + MIN_CHUNK))
+            need = min(used + data, max(full, used + MIN_CHUNK))
             self._require(stream, room, need - room.sizes.get(stream.head, 0))
+            # For a node that comes to want the volume. It goes on from here, with a step more for its writer.
+            goal = min(need + self._growth.chunk, full)
+            await self._keeper.change(partial(merging.order, stream=stream, room=goal))
             await self._group.extend(stream.head, need)
             await self._copy(job, stream, [*chain, head])
             await self._keeper.change(
@@ -227,8 +236,3 @@ def _is_obsolete(catalog: Catalog, fold: Merge | Stream) -> bool:
 
 def _names(fold: Merge | Stream) -> str:
     return ", ".join(fold.layers)
-
-
-async def _virtual_size(host: Host, device: Path) -> int:
-    report = await host.run("qemu-img", "info", "--output=json", alone(device, direct=True))
-    return int(json.loads(report)["virtual-size"])

@@ -24,13 +24,15 @@ class Room:
 
     @classmethod
     async def measure(cls, group: VolumeGroup, catalog: Catalog, growth: Growth) -> Self:
+        # In this order, so that a head that grows meanwhile is not thought to need the room that it took.
+        free = (await group.capacity()).free
         sizes = await group.volumes()
         reserved = sum(
             min(RESERVED_STEPS * growth.chunk, _growth_left(volume, sizes))
             for volume in catalog.volumes.values()
             if volume.attachments or volume.owner
         )
-        return cls((await group.capacity()).free, reserved, group.extent, sizes)
+        return cls(free, reserved, group.extent, sizes)
 
     def allows(self, more: int) -> bool:
         return more <= 0 or -(-more // self.extent) * self.extent <= self.free - self.reserved

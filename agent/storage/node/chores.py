@@ -4,19 +4,19 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Coroutine, Sequence
-from contextlib import suppress
 from typing import Any
 
 from agent.storage.catalog import owning
+from agent.storage.catalog.model import Volume
 from agent.storage.errors import Refusal
+from agent.storage.export.outlet import size_of
 from agent.storage.host import HostError
 from agent.storage.lun.errors import LunError, NoSpace
 from agent.storage.lun.group import Lease
 from agent.storage.node.leases import Leases
 from agent.storage.node.site import Site
-from agent.storage.qsd.chain import filling
 from agent.storage.qsd.daemon import Daemon
-from agent.storage.qsd.images import Image, full_size, used_bytes
+from agent.storage.qsd.images import Image, used_bytes
 from agent.storage.qsd.streaming import stop_streaming, stream
 
 log = logging.getLogger(__name__)
@@ -36,8 +36,9 @@ class Chores:
         self._absorbing: tuple[str, ...] = ()
         self._not_before = 0.0
 
-    async def start(self, daemon: Daemon, chain: Sequence[Image], absorb: tuple[str, ...], size: int) -> None:
+    async def start(self, daemon: Daemon, chain: Sequence[Image], volume: Volume) -> None:
         """Whatever is due for the open chain, unless something is under way."""
+        absorb = volume.absorb
         if self._absorbing not in ((), absorb):
             await self.stop_stream(daemon)
         if _is_running(self._trim) or _is_running(self._stream) or time.monotonic() < self._not_before:
@@ -47,7 +48,7 @@ class Chores:
             self._trim = self._spawn(self._trim_layer(frozen[0]))
         elif absorb and absorb == tuple(image.name for image in chain[-len(absorb) - 1 : -1]):
             self._absorbing = absorb
-            self._stream = self._spawn(self._absorb(daemon, chain, absorb, size))
+            self._stream = self._spawn(self._absorb(daemon, chain, absorb, volume.absorb_room))
 
     async def stop_stream(self, daemon: Daemon) -> None:
         """Neither the chain nor its size can change while one runs. What it has copied stays."""
@@ -74,14 +75,17 @@ class Chores:
         await group.activate(layer.name, Lease.SHARED, holder)
 
     async def _absorb(
-        self, daemon: Daemon, chain: Sequence[Image], absorb: tuple[str, ...], size: int
+        self, daemon: Daemon, chain: Sequence[Image], absorb: tuple[str, ...], room: int
     ) -> None:
         site, head = self._site, chain[-1]
         # The copy is faster than most writers, and is not to use up the room that is kept ahead of them.
-        data = sum([await used_bytes(site.host, image.device) for image in chain if image.name in absorb])
-        need = (await filling(daemon, head.name)).highest + data + site.options.growth.chunk
-        with suppress(NoSpace):
-            await site.group.extend(head.name, min(need, full_size(size)))
+        if size_of(head.device) < room:
+            try:
+                await site.group.extend(head.name, room)
+            except NoSpace:
+                # Within a step it is worth going on, as the layers that it frees may be all there is to free.
+                if size_of(head.device) < room - site.options.growth.chunk:
+                    raise
         await stream(site.host, daemon, chain, len(absorb))
         await site.keeper.change(lambda catalog: owning.streamed(catalog, self._volume_id, head.name, absorb))
         log.info("streamed %s into the head of volume %s", ", ".join(absorb), self._volume_id)

@@ -244,7 +244,7 @@ class Tender:
         except (HostError, Exhausted) as error:
             served, held_up = None, error
         await ownership.report(size, served)
-        await ownership.chores.start(daemon, ownership.images, volume.absorb, size)
+        await ownership.chores.start(daemon, ownership.images, volume)
         return held_up
 
     async def _keep_writing(self, daemon: Daemon, size: int) -> None:

@@ -164,7 +164,12 @@ class History(World):
                 self.apply(layers.discard, [target])
 
     def direct_owners(self):
-        self.apply(merging.order_streams, [f for f in merging.folds(self.catalog) if isinstance(f, Stream)])
+        streams = [fold for fold in merging.folds(self.catalog) if isinstance(fold, Stream)]
+        for stream in merging.ordered(self.catalog):
+            if self.chance.random() < 0.3:
+                self.apply(merging.call_off, stream)
+        for stream in streams:
+            self.apply(merging.order, stream, UNIT)
 
     def obey(self):
         volume = self.catalog.volume(self.any(self.daemons))
@@ -195,6 +200,8 @@ class History(World):
         known = [*catalog.layers, *catalog.drafts, *catalog.retired]
         assert len(known) == len(set(known))
         assert self.lun.keys() <= set(known)
+        assert all(merging.stands(catalog, stream) for stream in merging.ordered(catalog))
+        assert all(bool(volume.absorb) == bool(volume.absorb_room) for volume in catalog.volumes.values())
 
     def wind_down(self):
         for volume in self.catalog.volumes:

@@ -93,7 +93,7 @@ def test_a_stream_that_a_merge_has_overtaken_is_called_off_and_skips_nothing(wor
     world.stage(volume)
     bottom, middle, head = world.chain(volume)
     stream, merge = Stream((bottom, middle), volume, head), Merge((middle,))
-    world.apply(merging.order_streams, [stream])
+    world.apply(merging.order, stream, UNIT)
 
     world.finish(merge, copy := world.copy(merge))
     assert world.catalog.volume(volume).absorb == ()

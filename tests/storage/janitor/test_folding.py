@@ -45,23 +45,6 @@ async def over_a_deleted_snapshot(rig):
     return volume, content
 
 
-@pytest.fixture
-def held_copy(monkeypatch):
-    """Copies run to their end, and then never say so. The event tells of that."""
-    copied, copy = asyncio.Event(), folding.stream_offline
-
-    async def held(*arguments):
-        try:
-            await copy(*arguments)
-        finally:
-            monkeypatch.setattr(folding, "stream_offline", copy)
-            copied.set()
-        await asyncio.Future()
-
-    monkeypatch.setattr(folding, "stream_offline", held)
-    return copied
-
-
 async def test_deleting_snapshots_that_clones_depend_on_changes_nobodys_bytes(rig):
     volume = await rig.volume("disk")
     first = await scribble(rig, volume, bytes(SIZE), seed=1)
@@ -159,31 +142,6 @@ async def test_an_owner_is_told_to_stream_and_its_layers_stay_until_it_lets_go(r
     await rig.far.deactivate(hidden, volume)
     await rig.janitor.drain()
     await rig.assert_tidy()
-
-
-@pytest.mark.parametrize("has_its_room", [False, True])
-async def test_an_owners_stream_is_called_off_only_while_it_still_needs_room(open_rig, has_its_room):
-    async with open_rig(capacity=96 * MIB) as rig:
-        volume = await rig.volume("disk", 100 * MIB)
-        await rig.group.extend((await rig.keeper.read()).volume(volume).head, 16 * MIB)
-        await rig.write(volume, "write -P 1 0 12M")
-        await rig.call("delete_snapshot", snapshot_id=await rig.snapshot("old", volume))
-        await rig.own(volume)
-        hidden, head = (await rig.keeper.read()).chain_of(volume)
-
-        async def order():
-            await rig.janitor.drain()
-            return (await rig.keeper.read()).volume(volume).absorb
-
-        assert await order() == (hidden,)
-        if has_its_room:
-            await rig.far.extend(head, 20 * MIB)
-        await rig.group.create("written", (await rig.group.capacity()).free)
-        # Calling it off would give nothing back, and finishing it frees a layer.
-        assert await order() == ((hidden,) if has_its_room else ())
-
-        await rig.group.remove("written", "test")
-        assert await order() == (hidden,)
 
 
 async def test_in_a_full_group_a_merge_waits_quietly_and_runs_once_there_is_room(

@@ -1,7 +1,10 @@
 """Whatever else is asked of the owner, a head that is full gets its room once the group has some."""
 
+import asyncio
+
 import pytest
 
+from agent.storage.node import chores
 from agent.storage.node.options import Allocation
 from agent.storage.qsd import chain
 from agent.storage.qsd.daemon import DaemonError
@@ -61,3 +64,56 @@ async def test_a_full_head_is_extended_before_a_snapshot_flushes_it(open_rig, mo
             return (await rig.entry(volume)).owner.chain[-1] != head
 
         await eventually(frozen)
+
+
+async def over_hidden_data(rig, node):
+    """A thin volume in use, whose head has more data of its own than the 20 MiB hidden beneath it."""
+    volume = await rig.volume(size=200 * MIB)
+    for offset, length in ((0, 20 * MIB), (100 * MIB, 28 * MIB)):
+        await rig.group.extend((await rig.entry(volume)).head, length + GROWTH.chunk)
+        await write(await node.open(volume), offset, b"a" * length)
+        await node.close(volume)
+        if not offset:
+            await rig.call("delete_snapshot", snapshot_id=await rig.snapshot("old", volume))
+    await node.open(volume)
+    return volume
+
+
+async def test_an_owner_takes_the_room_for_a_stream_beforehand_and_only_once(rig, monkeypatch):
+    node = await rig.driver(allocation=Allocation.THIN)
+    volume, rooms, stream = await over_hidden_data(rig, node), [], chores.stream
+    before = await rig.room(volume)
+
+    async def never_reported(*arguments):
+        rooms.append(await rig.room(volume))
+        await stream(*arguments)
+        rooms.append(await rig.room(volume))
+        await asyncio.Future()
+
+    monkeypatch.setattr(chores, "stream", never_reported)
+    await rig.janitor.drain()
+    await eventually(lambda: len(rooms) == 2)
+    await node.stop()
+    await node.start()
+    await eventually(lambda: len(rooms) == 4)
+
+    assert rooms == [before + 24 * MIB] * 4
+
+
+async def test_with_no_controller_to_call_it_off_a_stream_still_leaves_the_writer_its_room(
+    rig, monkeypatch, caplog
+):
+    monkeypatch.setattr(chores, "RETRY_SECONDS", 0.1)
+    node = await rig.driver(allocation=Allocation.THIN)
+    volume = await over_hidden_data(rig, node)
+    await node.stop()
+    await rig.janitor.drain()
+    await rig.group.create("ballast", (await rig.group.capacity()).free)
+
+    await node.start()
+    await eventually(lambda: "tidying the layers" in caplog.text)
+    await write(node.target(volume), 150 * MIB, b"b" * MIB)
+
+    await rig.group.remove("ballast", "test")
+    await rig.keeper.until(lambda catalog: len(catalog.chain_of(volume)) == 1)
+    assert await read(node.target(volume), 0, 20 * MIB) == b"a" * 20 * MIB
