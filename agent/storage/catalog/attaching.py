@@ -28,12 +28,12 @@ def check_uses(export: Export, filesystem: str, uses: Iterable[Attachment]) -> N
 
 def attach(catalog: Catalog, volume_id: str, node: str, attachment: Attachment) -> Catalog:
     volume = catalog.volume(volume_id)
-    if node not in catalog.nodes:
-        raise NotFound(f"no driver has started on node {node!r} with this LUN")
     if node in volume.attachments:
         if volume.attachments[node] != attachment:
             raise AlreadyExists(f"volume {volume_id} is attached to {node} with another capability or mode")
         return catalog
+    if node not in catalog.nodes:
+        raise NotFound(f"no driver has started on node {node!r} with this LUN")
     check_uses(volume.export, volume.contents.filesystem, [attachment])
     if others := " and ".join(volume.attachments):
         if not all(each.multi_node for each in (attachment, *volume.attachments.values())):

@@ -9,10 +9,18 @@ from agent.storage.catalog.layers import collect
 from agent.storage.catalog.model import Catalog, Link, Owner, Volume
 from agent.storage.errors import Pending, Stale, WrongState
 
+# Twice as many as sanlock lets onto a LUN at once. Each change of the catalog writes every name.
+REMEMBERED_NODES = 4000
+
 
 def register(catalog: Catalog, node: str) -> Catalog:
-    """Volumes are attached only to nodes that have shown, by this, that they reach the LUN."""
-    return catalog if node in catalog.nodes else replace(catalog, nodes=(*catalog.nodes, node))
+    """Volumes are attached only to nodes that have shown, by this, that they reach the LUN.
+
+    Nothing says that a node is gone for good. So the oldest name gives way, and a living node comes again.
+    """
+    if node in catalog.nodes:
+        return catalog
+    return replace(catalog, nodes=(*catalog.nodes, node)[-REMEMBERED_NODES:])
 
 
 def claim(catalog: Catalog, volume_id: str, node: str, chain: tuple[str, ...]) -> Catalog:

@@ -17,6 +17,7 @@ from agent.storage.node.staged import Staged
 log = logging.getLogger(__name__)
 
 ABANDONED_JOBS_SECONDS = 10.0
+REGISTER_SECONDS = 10.0
 
 
 class Volumes:
@@ -33,13 +34,14 @@ class Volumes:
         """Take up what an earlier driver left running, and disown what a restart of the node has ended."""
         site, node = self._site, self._site.options.name
         notes = staging.recover(site.volumes)
-        catalog = await site.keeper.change(lambda catalog: owning.register(catalog, node))
+        catalog = await self._register()
         for volume in catalog.volumes.values():
             if is_owner(volume, node) and all(note.volume != volume.id for note in notes):
                 await site.keeper.change(partial(owning.release, volume_id=volume.id, node=node))
         for note in notes:
             self.add(note)
         self._keep(asyncio.create_task(self._watch_catalog()))
+        self._keep(asyncio.create_task(self._stay_registered()))
         self._keep(asyncio.create_task(self._end_abandoned_jobs()))
 
     async def stop(self) -> None:
@@ -60,6 +62,18 @@ class Volumes:
     def _keep(self, task: asyncio.Task[None]) -> None:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
+
+    async def _register(self) -> Catalog:
+        return await self._site.keeper.change(partial(owning.register, node=self._site.options.name))
+
+    async def _stay_registered(self) -> None:
+        """Newer nodes push this one's name out. Until they do, this only reads."""
+        while True:
+            await asyncio.sleep(REGISTER_SECONDS)
+            try:
+                await self._register()
+            except EXPECTED as error:
+                log.warning("cannot see to it that the catalog names this node: %s", error)
 
     async def _watch_catalog(self) -> None:
         seen: Catalog | None = None

@@ -3,10 +3,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from agent.storage.catalog import attaching, layers, merging, owning, provisioning
+from agent.storage.catalog.keeper import encode
 from agent.storage.catalog.merging import Merge, Stream
 from agent.storage.catalog.model import MAX_DEPTH, Attachment, Contents, Export, Link
 from agent.storage.catalog.provisioning import MAX_SIZE, UNIT, SizeRange
-from agent.storage.errors import Exhausted, OutOfRange, Pending, Stale, WrongState
+from agent.storage.errors import Exhausted, NotFound, OutOfRange, Pending, Stale, WrongState
+from agent.storage.lun.store import MAX_PAYLOAD
 from tests.storage.catalog.world import MOVABLE, World
 
 sizes = st.just(0) | st.integers(1, 4 * UNIT) | st.integers(1, 2 * MAX_SIZE)
@@ -155,6 +157,21 @@ def test_two_nodes_share_a_movable_volume_and_a_third_waits(world):
     world.apply(attaching.detach, volume, "a")
     world.apply(attaching.attach, volume, "c", MOVABLE)
     assert list(world.catalog.volume(volume).attachments) == ["b", "c"]
+
+
+def test_replacing_nodes_for_ever_stops_growing_the_catalog_and_disturbs_no_attachment(world):
+    volume, sizes = world.create(), []
+    world.stage(volume, "a")
+    for batch in range(2):
+        for number in range(owning.REMEMBERED_NODES):
+            world.catalog = owning.register(world.catalog, f"{batch}-{number:04}".rjust(253, "n"))
+        sizes.append(len(encode(world.catalog)))
+
+    assert sizes[0] == sizes[1] < MAX_PAYLOAD // 16
+    world.apply(attaching.attach, volume, "a", MOVABLE)
+    world.report(volume)
+    with pytest.raises(NotFound, match="no driver has started"):
+        world.apply(attaching.attach, volume, "b", MOVABLE)
 
 
 def test_a_replaced_owner_can_change_nothing(world):

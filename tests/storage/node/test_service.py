@@ -4,8 +4,10 @@ import os
 
 import pytest
 
+from agent.storage.catalog import owning
 from agent.storage.csi.csi_pb2 import VolumeUsage
 from agent.storage.mounts import is_mounted
+from agent.storage.node import volumes
 from testbed.storage.scratch import leftovers
 from tests.storage.csi.rig import MIB, mount, refusal
 from tests.storage.node.rig import PAGE, SIZE, read, write
@@ -163,3 +165,14 @@ async def test_wrong_calls_get_the_codes_of_the_specification(rig):
     node.target(volume).write_text("somebody's")
     await node.close(volume)
     assert node.target(volume).read_text() == "somebody's"
+
+
+async def test_an_idle_node_whose_name_newer_ones_have_pushed_out_gets_volumes_again(rig, monkeypatch):
+    monkeypatch.setattr(owning, "REMEMBERED_NODES", 1)
+    monkeypatch.setattr(volumes, "REGISTER_SECONDS", 0.05)
+    node, volume = await rig.driver(), await rig.volume()
+    assert node.name not in (await rig.keeper.change(lambda now: owning.register(now, "newer"))).nodes
+
+    await rig.keeper.until(lambda catalog: node.name in catalog.nodes)
+
+    assert await read(await node.open(volume), 0, PAGE) == bytes(PAGE)
