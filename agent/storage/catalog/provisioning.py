@@ -18,7 +18,7 @@ from agent.storage.catalog.model import (
     Volume,
     without,
 )
-from agent.storage.errors import AlreadyExists, Exhausted, Invalid, OutOfRange, Pending, Stale, WrongState
+from agent.storage.errors import AlreadyExists, Invalid, OutOfRange, Pending, Stale, WrongState
 
 VOLUME = "vol"
 SNAPSHOT = "snap"
@@ -215,7 +215,8 @@ def _blanks_to_freeze(catalog: Catalog, volume: Volume) -> list[int]:
         named = len({snapshot.layer for snapshot in catalog.snapshots.values()}.intersection(chain))
         hidden = len(chain) - 1 - named
         merging = f", or wait: the other {hidden} are merged once the volume group has room" if hidden else ""
-        raise Exhausted(
+        # To the snapshotter RESOURCE_EXHAUSTED is not final: the refused snapshot could not be deleted.
+        raise WrongState(
             f"volume {volume.id} has reached the limit of {MAX_DEPTH} layers. Snapshots of it, or of what it "
             f"was made from, hold {named}: delete one{merging}"
         )

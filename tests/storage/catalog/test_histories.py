@@ -12,7 +12,7 @@ import pytest
 from agent.storage.catalog import keeper, layers, merging, provisioning
 from agent.storage.catalog.merging import Merge, Stream
 from agent.storage.catalog.provisioning import UNIT, SizeRange
-from agent.storage.errors import Exhausted, NotFound, Pending, WrongState
+from agent.storage.errors import NotFound, Pending, WrongState
 from tests.storage.catalog.world import NODES, World
 
 FIRST, LAST = map(int, os.environ.get("GPUPLANE_SEEDS", "1-40").split("-"))
@@ -62,8 +62,8 @@ class History(World):
         for step in self.chance.choices(list(weights), list(weights.values()), k=STEPS):
             try:
                 step()
-            except (Exhausted, NotFound, Pending, WrongState) as refusal:
-                self.seen[type(refusal).__name__] += 1
+            except (NotFound, Pending, WrongState) as refusal:
+                self.seen["too deep" if "limit of" in str(refusal) else type(refusal).__name__] += 1
             except NothingToChoose:
                 continue
             self.check()
@@ -246,4 +246,4 @@ def test_all_read_their_own_bytes_within_the_depth_limit_and_no_layer_leaks():
             raise
         seen += history.seen
     if LAST > FIRST:
-        assert seen.keys() >= {"Merge", "Stream", "overtaken", "obeyed", "Exhausted", "Stale", "Pending"}
+        assert seen.keys() >= {"Merge", "Stream", "overtaken", "obeyed", "too deep", "Stale", "Pending"}

@@ -7,7 +7,7 @@ from agent.storage.catalog.keeper import encode
 from agent.storage.catalog.merging import Merge, Stream
 from agent.storage.catalog.model import MAX_DEPTH, Attachment, Contents, Export, Link
 from agent.storage.catalog.provisioning import MAX_SIZE, UNIT, SizeRange
-from agent.storage.errors import Exhausted, NotFound, OutOfRange, Pending, Stale, WrongState
+from agent.storage.errors import NotFound, OutOfRange, Pending, Stale, WrongState
 from agent.storage.lun.store import MAX_PAYLOAD
 from tests.storage.catalog.world import MOVABLE, World
 
@@ -38,11 +38,11 @@ def test_the_sixteenth_snapshot_in_a_chain_waits_for_a_deletion_and_its_merge(wo
         world.touch(volume, number)
         snapshots.append(world.snapshot(volume))
     world.touch(volume)
-    with pytest.raises(Exhausted, match=r"limit of 16 layers.* hold 15: delete one$"):
+    with pytest.raises(WrongState, match=r"limit of 16 layers.* hold 15: delete one$"):
         world.snapshot(volume)
 
     world.apply(provisioning.delete_snapshot, snapshots[3])
-    with pytest.raises(Exhausted, match="or wait"):
+    with pytest.raises(WrongState, match="or wait"):
         world.snapshot(volume)
     world.settle()
 

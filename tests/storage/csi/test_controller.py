@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from agent.storage.catalog import owning
+from agent.storage.catalog import owning, provisioning
 from agent.storage.catalog.provisioning import Order
 from agent.storage.csi import csi_pb2 as csi
 from agent.storage.host import ProgramTimedOut
@@ -240,6 +240,21 @@ async def test_a_dead_owner_holds_things_up_until_its_lease_has_expired_and_no_l
     await rig.snapshot("snap", kept)
 
     assert [volume.owner for volume in (await rig.keeper.read()).volumes.values()] == [None]
+
+
+async def test_a_refusal_at_the_limit_of_layers_is_one_that_the_sidecars_take_as_final(rig, monkeypatch):
+    """After any other, Kubernetes keeps a deleted VolumeSnapshot until it has been made."""
+    monkeypatch.setattr(provisioning, "MAX_DEPTH", 2)
+    volume = await rig.volume("deep")
+    first = await rig.snapshot("first", volume)
+    await rig.write(volume, "write 0 4k")
+
+    for call in (rig.snapshot("second", volume), rig.volume("clone", clone=volume)):
+        assert (await refusal(call)).startswith(f"FAILED_PRECONDITION: volume {volume} has reached the limit")
+    # Final means that nothing of that name exists, so the retry of one that does must not get it.
+    assert await rig.snapshot("first", volume) == first
+    assert await listed(rig, "snapshot") == ([first], "")
+    await rig.assert_tidy()
 
 
 async def test_a_full_group_refuses_new_layers_and_takes_them_after_a_deletion(open_rig):
