@@ -14,7 +14,7 @@ from tests.agent.dra_rig import CORDONED, DRIVER, FAULTED, A, node, serving
 __all__ = ["node"]
 
 
-@pytest.mark.parametrize("now", [[CORDONED], [FAULTED], []], ids=["cordoned", "faulted", "moving"])
+@pytest.mark.parametrize("now", [[CORDONED], []], ids=["cordoned", "moving"])
 async def test_a_prepared_claim_is_answered_again_by_the_next_agent_without_the_api_server(node, now):
     await node.offer(serving())
     claim = await node.run()
@@ -22,6 +22,19 @@ async def test_a_prepared_claim_is_answered_again_by_the_next_agent_without_the_
     node.wire.disconnect()
     assert await node.prepare(claim) == [DRIVER, f"gpu.deckhouse.io/gpu={A}"]
     assert await node.holders() == ["a/pod-0"]
+
+
+@pytest.mark.parametrize("reboot", [False, True])
+async def test_a_prepared_claim_is_not_answered_again_while_its_gpu_has_a_fault(node, reboot):
+    """A kubelet asks only before it starts a Pod, and may never have got the first answer."""
+    await node.offer(serving())
+    claim = await node.run()
+    await node.restart(FAULTED, reboot=reboot)
+    with pytest.raises(ClaimRefused, match="out of order"):
+        await node.prepare(claim)
+    assert "a/pod-0" in await node.holders()
+    await node.offer(serving())
+    assert await node.prepare(claim) == [DRIVER, f"gpu.deckhouse.io/gpu={A}"]
 
 
 async def test_after_a_reboot_a_claim_waits_for_its_instance_and_its_spec(node):
@@ -61,8 +74,13 @@ async def test_what_an_earlier_agent_offered_holds_a_moved_gpu_until_it_is_gone_
     assert await node.prepare(claim) == [DRIVER, f"gpu.deckhouse.io/gpu={A}_m4_1g.10gb"]
 
 
-async def test_a_slice_from_before_a_reboot_starts_no_pod_and_holds_its_gpu_only_while_it_is_there(node):
+@pytest.mark.parametrize("was_claimed", [False, True])
+async def test_a_slice_from_before_a_reboot_starts_no_pod_and_holds_its_gpu_only_while_it_is_there(
+    node, was_claimed
+):
     await node.offer(serving(starts=[4]))
+    if was_claimed:
+        await node.run("gpu-aa-m4")
     await node.restart(reboot=True)
     assert await node.holders() == [MAY_BE_STARTING]
     with pytest.raises(ClaimRefused, match="does not have gpu-aa-m4 ready"):

@@ -7,6 +7,7 @@ import pytest
 from agent.engines.dra.engine import GRACE_SECONDS, MAY_BE_STARTING
 from agent.engines.dra.link import ClaimRefused
 from gpuplane.api.device import Fault
+from gpuplane.kube.errors import Unreachable
 from testbed.waiting import eventually
 from tests.agent.dra_rig import CORDONED, DRIVER, FAULTED, A, node, serving
 from tests.support.claims import CLAIM
@@ -53,6 +54,47 @@ class TestAWithdrawal:
         await node.engine.unprepare(claim)
         await asyncio.sleep(GRACE_SECONDS + 1)
         assert await node.holders() == []
+
+
+async def test_a_gpu_whose_first_slice_is_on_its_way_is_not_free(node, monkeypatch):
+    arrive, send = asyncio.Event(), node.wire.send
+
+    async def slow(request):
+        if request.verb == "create":
+            await arrive.wait()
+        return await send(request)
+
+    monkeypatch.setattr(node.wire, "send", slow)
+    await node.offer(serving())
+    await node.offer()
+    await asyncio.sleep(2 * GRACE_SECONDS)
+    assert await node.holders() == [MAY_BE_STARTING]
+    arrive.set()
+    await asyncio.sleep(GRACE_SECONDS + 1)
+    assert (await node.slices(), await node.holders()) == ([], [])
+
+
+async def test_a_slice_is_taken_back_though_neither_an_answer_nor_the_watch_told_of_it(node, monkeypatch):
+    send = node.wire.send
+
+    async def deaf(request):
+        await asyncio.Event().wait()
+        yield []
+
+    async def unanswered(request):
+        answer = await send(request)
+        if request.verb == "create":
+            raise Unreachable("the connection broke before the answer came")
+        return answer
+
+    monkeypatch.setattr(node.wire, "watch", deaf)
+    monkeypatch.setattr(node.wire, "send", unanswered)
+    await node.offer(serving())
+    assert await node.devices() == ["gpu-aa"]
+    await node.offer()
+    assert await node.holders() == [MAY_BE_STARTING]
+    await asyncio.sleep(3 * GRACE_SECONDS)
+    assert (await node.slices(), await node.holders()) == ([], [])
 
 
 async def test_a_fault_stops_the_next_claim_at_once(node):

@@ -155,6 +155,8 @@ class Claims:
         if known and known.allocation != asked.allocation:
             known = None
         if known and known.answered and known.boot_id == self._boot_id():
+            for grant in known.grants:
+                self._require_fit(grant.key)
             return replace(known, pods=asked.pods)
         grants = tuple(self._grant(asked.claim, grant, known) for grant in asked.grants)
         keys = {grant.key for grant in grants}
@@ -178,14 +180,16 @@ class Claims:
         serving = unit.serving
         if serving.pool_namespace not in ("", claim.namespace):
             raise ClaimRefused(f"the GPUPool {serving.pool_name} is another namespace's; use one of your own")
-        # A Pod that has run keeps its GPU, whatever has become of it.
-        if not (known and known.answered):
-            if not stock.fit(key):
-                raise ClaimRefused(f"{serving.gpu_uuid} is out of order; {_MOVE_ON}")
-            if not (known or stock.is_in_flight(key) or (key in stock.served and unit.offered)):
-                why = "is cordoned" if key in stock.served else f"has left the pool {serving.pool_name}"
-                raise ClaimRefused(f"{serving.gpu_uuid} {why}; {_MOVE_ON}")
+        self._require_fit(key)
+        if not (known or stock.is_in_flight(key) or (key in stock.served and unit.offered)):
+            why = "is cordoned" if key in stock.served else f"has left the pool {serving.pool_name}"
+            raise ClaimRefused(f"{serving.gpu_uuid} {why}; {_MOVE_ON}")
         return replace(grant, cdi_device=cdi.device_name(Part(serving.gpu_uuid, unit.partition)))
+
+    def _require_fit(self, key: UnitKey) -> None:
+        """Also of a claim that was answered before: a kubelet asks only when it is about to start the Pod."""
+        if self._stock.find(key) and not self._stock.fit(key):
+            raise ClaimRefused(f"{key.place.gpu_uuid} is out of order; {_MOVE_ON}")
 
 
 def _answer(entry: Entry) -> Iterator[PreparedDevice]:

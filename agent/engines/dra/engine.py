@@ -97,7 +97,7 @@ class DraEngine:
         units = units_of(self._node, servings)
         self._namesakes.follow([serving.resource_name for serving in servings])
         withdrawal, publisher = self._stock.update(units), self._publisher
-        if withdrawal and publisher and publisher.has_listed:
+        if withdrawal and publisher and publisher.may_have_listed:
             self._scope.spawn(self._see_out(withdrawal, publisher))
         else:
             self._stock.land(withdrawal)
@@ -131,10 +131,10 @@ class DraEngine:
         if doubt := await self._doubt_after(RECOVERY_SECONDS):
             raise Obstacle(doubt.reason, doubt.message)
         self._sweep()
-        claimed = {grant.key: None for _, grant in self._record.grants()}
-        self._stock.forget_unless(claimed)
+        self._stock.forget_unless({grant.key for _, grant in self._record.grants()})
         named = [(grant.key, name) for entry, grant in self._claims.held() for name in entry.holders]
-        named += [(key, MAY_BE_STARTING) for key in self._stock.in_flight() if key not in claimed]
+        held = {key for key, _ in named}
+        named += [(key, MAY_BE_STARTING) for key in self._stock.in_flight() if key not in held]
         places = ((key.place, name) for key, name in named)
         return list(
             dict.fromkeys(Holder(p.gpu_uuid, p.pool_tag, name, p.start, Backend.DRA) for p, name in places)

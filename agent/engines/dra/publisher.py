@@ -29,6 +29,7 @@ PATIENCE = 5
 WRITES_PER_SECOND, WRITE_BURST = 5, 64
 
 _NODE = NODE.view(Object)
+_REFUSALS = 400, 401, 403, 404, 422
 
 
 class Publisher:
@@ -45,8 +46,7 @@ class Publisher:
         """`on_found` gets an earlier agent's slices. `on_round` follows each attempt to write ours."""
         # Why they cannot be stored, if so.
         self.trouble: ApiError | None = None
-        # Whether the scheduler may have seen any slice since this agent began.
-        self.has_listed = False
+        self._has_listed = False
         # Set once the slices have been listed, or it is known that they cannot be.
         self.looked = asyncio.Event()
         self._client = client.limited(WRITES_PER_SECOND, WRITE_BURST)
@@ -64,6 +64,8 @@ class Publisher:
         self._informer: Informer[Slice] | None = None
         # The UIDs of the slices that we have deleted, until the watch says so.
         self._deleted: dict[str, None] = {}
+        # The pool of each slice that we may have created, until an answer or the watch tells.
+        self._unconfirmed: dict[str, str] = {}
         self._writing = False
         self._rounds = asyncio.Event()
         self._task: asyncio.Task[object] | None = scope.spawn(self._run())
@@ -76,6 +78,11 @@ class Publisher:
         if pools and self._task is None:
             self._task = self._scope.spawn(self._run())
 
+    @property
+    def may_have_listed(self) -> bool:
+        """Whether the scheduler may have seen a slice since this agent began, or is about to see one."""
+        return self._has_listed or (self._writing and bool(self._informer and self._informer.synced))
+
     def has_stored(self, pool: str) -> bool:
         """As it is wanted now."""
         stored = self._stored().get(pool, {})
@@ -85,17 +92,20 @@ class Publisher:
 
     async def unlisted(self, keys: Collection[UnitKey]) -> None:
         """Returns once no stored slice has any of them. `keys` may shrink meanwhile."""
-        while self._writing or any(
-            UnitKey(pool, device.name) in keys
-            for pool, slices in self._stored().items()
-            for one in slices.values()
-            for device in one.spec.devices or ()
-        ):
+        while self._writing or self._may_list(keys):
             await self._rounds.wait()
 
     def stop(self) -> None:
         if self._task:
             self._task.cancel()
+
+    def _may_list(self, keys: Collection[UnitKey]) -> bool:
+        return any(key.pool in self._unconfirmed.values() for key in keys) or any(
+            UnitKey(pool, device.name) in keys
+            for pool, slices in self._stored().items()
+            for one in slices.values()
+            for device in one.spec.devices or ()
+        )
 
     async def _run(self) -> None:
         while True:
@@ -132,7 +142,7 @@ class Publisher:
             self._rounds.clear()
             self._on_round()
             known = informer.synced or isinstance(self.trouble, NotFound)
-            if known and not self._wanted and not self._stored():
+            if known and not (self._wanted or self._stored() or self._unconfirmed):
                 return
             if failures:
                 await asyncio.sleep(self._client.clock.jitter(backoff(failures, first=0.25, most=10)))
@@ -144,7 +154,7 @@ class Publisher:
         if failures == 1 and error.code != 409:
             log.warning("publishing ResourceSlices: %s", error)
         # Without an answer there is no report either, and one that came late would tell of the past.
-        if error.code in (400, 401, 403, 404, 422) or (error.code and failures >= PATIENCE):
+        if error.code in _REFUSALS or (error.code and failures >= PATIENCE):
             self.trouble = error
             self.looked.set()
 
@@ -157,7 +167,7 @@ class Publisher:
         """Raises the first failure, but only after each pool has had its turn."""
         inheriting = self._inherited_until - asyncio.get_running_loop().time() > 0.001
         failure = None
-        for pool in dict.fromkeys([*self._stored(), *self._wanted]):
+        for pool in dict.fromkeys([*self._stored(), *self._wanted, *self._unconfirmed.values()]):
             if pool in self._ever_wanted or not inheriting:
                 try:
                     await self._write(informer, pool)
@@ -168,6 +178,8 @@ class Publisher:
 
     async def _write(self, informer: Informer[Slice], pool: str) -> None:
         stored, chunks = self._stored().get(pool, {}), self._wanted.get(pool, [])
+        for name in stored:
+            self._unconfirmed.pop(name, None)
         offered = {device.name for chunk in chunks for device in chunk}
         surplus = any(
             device.name not in offered for one in stored.values() for device in one.spec.devices or ()
@@ -181,9 +193,7 @@ class Publisher:
             if name in stored:
                 written = await self._patch(stored[name], spec, stamp)
             else:
-                written = await self._client.create(
-                    SLICE, SLICE.manifest(name, metadata={**owned, **stamp}, spec=spec)
-                )
+                written = await self._create(name, spec, {**owned, **stamp})
             informer.remember(written)
             if written.spec != spec:
                 raise Invalid(
@@ -195,6 +205,21 @@ class Publisher:
                     await self._client.delete(SLICE, name, uid=one.metadata.uid)
                 if informer.get(name):
                     self._deleted[one.metadata.uid] = None
+        for name in [name for name, its in self._unconfirmed.items() if its == pool and name not in kept]:
+            with suppress(NotFound):
+                await self._client.delete(SLICE, name)
+            self._unconfirmed.pop(name, None)
+
+    async def _create(self, name: str, spec: SliceSpec, metadata: Mapping[str, object]) -> Slice:
+        try:
+            written = await self._client.create(SLICE, SLICE.manifest(name, metadata=metadata, spec=spec))
+        except ApiError as error:
+            if error.code not in _REFUSALS:
+                self._has_listed, self._unconfirmed[name] = True, spec.pool.name
+            raise
+        self._has_listed = True
+        self._unconfirmed.pop(name, None)
+        return written
 
     async def _owner(self) -> dict[str, str]:
         """Read afresh: with the UID of a Node that was deleted, a new slice would be collected at once."""
@@ -244,7 +269,7 @@ class Publisher:
         self.looked.set()
 
     def _on_slice(self, old: Slice | None, new: Slice | None) -> None:
-        self.has_listed = True
+        self._has_listed = True
         if old and (new is None or new.metadata.uid != old.metadata.uid):
             self._deleted.pop(old.metadata.uid, None)
         self._due.poke()
