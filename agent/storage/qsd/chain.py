@@ -35,8 +35,8 @@ def image_node(layer: str) -> str:
     return _IMAGE + layer
 
 
-async def nodes(daemon: Daemon) -> dict[str, Any]:
-    return {node["node-name"]: node for node in await daemon.call("query-named-block-nodes", {"flat": True})}
+async def nodes(daemon: Daemon, *, flat: bool = True) -> dict[str, Any]:
+    return {node["node-name"]: node for node in await daemon.call("query-named-block-nodes", {"flat": flat})}
 
 
 async def beneath_top(daemon: Daemon) -> str | None:
@@ -109,7 +109,8 @@ async def serve_errors(daemon: Daemon) -> None:
 
 
 async def _close_layers(daemon: Daemon, *, keep: Sequence[str]) -> None:
-    present = await nodes(daemon)
+    # From the top down. In a flat answer every depth is 0.
+    present = await nodes(daemon, flat=False)
     images = [name for name in present if name.startswith(_IMAGE) and name[len(_IMAGE) :] not in keep]
     for name in sorted(images, key=lambda name: -present[name]["backing_file_depth"]):
         await daemon.call("blockdev-del", {"node-name": name})
