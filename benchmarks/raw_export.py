@@ -14,6 +14,7 @@ from agent.storage.export.outlet import size_of
 from agent.storage.export.plan import Plan
 from agent.storage.export.stack import Stack
 from agent.storage.host import Host
+from agent.storage.node.flushing import follow_cache
 from agent.storage.qsd import chain
 from agent.storage.qsd.daemon import scratch_daemon
 from agent.storage.qsd.images import Image
@@ -27,8 +28,9 @@ async def run_exported(device: Path, folder: Path, command: Sequence[str]) -> st
     stack = Stack(host, folder, NAME, Plan(Export.VDUSE, multipath=True))
     try:
         async with scratch_daemon(host, folder) as daemon:
-            options = chain.device_options(Image(NAME, device))
+            options = chain.device_options(image := Image(NAME, device))
             await daemon.call("blockdev-add", options)
+            await follow_cache(host, daemon, image)
             await chain.serve_from(daemon, str(options["node-name"]))
             try:
                 await host.run("ln", "-sf", await stack.open(daemon, size_of(device)), EXPORTED)

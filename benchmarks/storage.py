@@ -9,15 +9,18 @@ import json
 import statistics
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from agent.storage.export.fuse import Fuse
+from agent.storage.export.outlet import in_sysfs
 from agent.storage.host import Host
 from agent.storage.lun.group import Lease
 from agent.storage.lun.opening import open_file
+from agent.storage.node.flushing import follow_cache
 from agent.storage.qsd import chain, exports
 from agent.storage.qsd.daemon import Daemon
 from agent.storage.qsd.images import Image
@@ -27,7 +30,7 @@ from testbed.storage.drivers import Drivers, launcher
 from testbed.storage.scratch import scratch_folder
 
 SNAPSHOTS = 5
-ROUNDS = 12
+ROUNDS = 24
 TRIAL_SECONDS = 0.25
 # A volume's first part is written before the first snapshot and then only read. Its second is written.
 PART = 256 * MIB
@@ -119,6 +122,26 @@ async def change_to_nbd(host: Host, folder: Path) -> None:
     await daemon.disconnect()
 
 
+@asynccontextmanager
+async def without_volatile_cache(host: Host, folders: Iterable[Path]) -> AsyncIterator[None]:
+    """Our loop devices claim one, though they are in memory. The setting would outlast them."""
+    async with AsyncExitStack() as stack:
+        for folder in folders:
+            daemon = await Daemon.attach(folder)
+            assert daemon is not None
+            [head] = await chain.writable_layers(daemon) or [await raw_image(daemon)]
+            setting = in_sysfs(head.device) / "queue/write_cache"
+            stack.callback(setting.write_text, setting.read_text())
+            setting.write_text("write through")
+            await follow_cache(host, daemon, head)
+            await daemon.disconnect()
+        yield
+
+
+async def raw_image(daemon: Daemon) -> Image:
+    return Image(RAW, Path((await chain.nodes(daemon))[await chain.beneath_top(daemon) or ""]["file"]))
+
+
 async def trials(host: Host, folders: dict[str, Path], export: str, load: Load) -> dict[str, list[float]]:
     """The IOPS of each volume in each round. They take turns to go first."""
     order = [VOLUMES[(turn + place) % 3] for turn in range(ROUNDS) for place in range(3)]
@@ -134,10 +157,12 @@ def percent(ours: Sequence[float], theirs: Sequence[float]) -> float:
     return 100 * statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
 
 
-async def compare(host: Host, folders: dict[str, Path], export: str) -> list[Figure]:
+async def compare(
+    host: Host, folders: dict[str, Path], export: str, loads: Sequence[Load] = LOADS, lun: str = ""
+) -> list[Figure]:
     figures = []
-    for load in LOADS:
-        title, unit = f"{export}, {load.title}", "MiB/s" if load.block == MIB else "IOPS"
+    for load in loads:
+        title, unit = f"{export}{lun}, {load.title}", "MiB/s" if load.block == MIB else "IOPS"
         print(title, file=sys.stderr)
         iops = await trials(host, folders, export, load)
         figures += [
@@ -156,7 +181,10 @@ async def measure(folder: Path) -> list[Figure]:
     over_fuse = await compare(host, folders, "FUSE")
     for each in folders.values():
         await change_to_nbd(host, each)
-    return [*await compare(host, folders, "NBD"), *over_fuse]
+    writes = [load for load in LOADS if "write" in load.pattern]
+    with_cache = await compare(host, folders, "NBD", writes, ", volatile cache")
+    async with without_volatile_cache(host, folders.values()):
+        return [*await compare(host, folders, "NBD"), *with_cache, *over_fuse]
 
 
 def main() -> None:

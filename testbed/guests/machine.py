@@ -54,7 +54,8 @@ class Machine:
             ("-device", "i6300esb"),
             # The two share the machine's page cache, which is as coherent as a SAN and outlives them both.
             ("-blockdev", f"file,node-name=lun,filename={self.folder}/lun,locking=off,cache.no-flush=on"),
-            ("-device", "virtio-blk-pci,id=disk,drive=lun,share-rw=on"),
+            # Like an array whose cache has a battery. The host's tests have a LUN that needs flushes.
+            ("-device", "virtio-blk-pci,id=disk,drive=lun,share-rw=on,write-cache=off"),
             ("-netdev", f"dgram,id=link,{link}"),
             ("-device", f"virtio-net-pci,netdev=link,romfile=,mac=52:54:00:00:00:0{NAMES.index(name) + 1}"),
             *(("-virtfs", share) for share in self._shares()),

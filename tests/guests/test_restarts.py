@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from agent.storage.catalog.model import Export
-from testbed.guests import kernel
+from testbed.guests import kernel, san
 from testbed.guests.cluster import MIB
 from testbed.guests.writer import Writer
 
@@ -31,6 +31,10 @@ async def test_writers_outlive_the_driver_and_their_daemons(csi):
             await stack.enter_async_context(writer.writing(guest, device))
         daemons = await kernel.daemons(guest)
         assert len(daemons) == len(EXPORTS)
+        # So these daemons pass on no flush, and must lose nothing all the same.
+        caches = f"for lv in /dev/{san.GROUP}/gpuplane-layer-*; do lsblk -ndo KNAME $lv; done"
+        for name in (await guest.shell(caches)).split() or ["no layer"]:
+            assert await guest.run("cat", f"/sys/block/{name}/queue/write_cache") == "write through\n"
         await node.driver.kill()
         await advance()
         await node.driver.start()

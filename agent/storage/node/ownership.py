@@ -8,6 +8,7 @@ from agent.storage.catalog.model import Catalog, Link, Volume
 from agent.storage.export.plan import Plan
 from agent.storage.lun.errors import NoSpace
 from agent.storage.node.chores import Chores
+from agent.storage.node.flushing import follow_cache
 from agent.storage.node.leases import Leases
 from agent.storage.node.room import Room
 from agent.storage.node.site import Site
@@ -58,7 +59,10 @@ class Ownership:
 
     async def keep_ahead(self, daemon: Daemon, size: int) -> bool:
         heads = self.images[-1:] or await chain.writable_layers(daemon)
-        return any([await self.room.keep_ahead(daemon, head, size) for head in heads])
+        acted = any([await self.room.keep_ahead(daemon, head, size) for head in heads])
+        for head in heads:
+            await follow_cache(self._site.host, daemon, head)
+        return acted
 
     async def resize(self, daemon: Daemon, size: int) -> None:
         if self.room.overrun:

@@ -128,6 +128,16 @@ async def flush(daemon: Daemon) -> None:
         await serve_from(daemon, node)
 
 
+async def passes_flushes(daemon: Daemon, layer: str) -> bool:
+    return not (await nodes(daemon))[_DEVICE + layer]["cache"]["no-flush"]
+
+
+async def pass_flushes(daemon: Daemon, image: Image, *, wanted: bool) -> None:
+    """To the kernel. Either way, a flush writes QCOW2's tables to the device."""
+    options = device_options(image) | {"cache": _DIRECT | {"no-flush": not wanted}}
+    await daemon.call("blockdev-reopen", {"options": [options]})
+
+
 async def size_of(daemon: Daemon, node: str = TOP) -> int:
     return int((await nodes(daemon))[node]["image"]["virtual-size"])
 
