@@ -37,6 +37,8 @@ class _Open:
         with ExitStack() as stack:
             self.source = transfer.source()
             stack.callback(os.close, self.source)
+            # It doubles the read-ahead.
+            os.posix_fadvise(self.source, 0, 0, os.POSIX_FADV_SEQUENTIAL)
             self.target = None if transfer.target is None else transfer.target()
             if self.target is not None:
                 stack.callback(os.close, self.target)
