@@ -37,13 +37,15 @@ async def test_a_prepared_claim_is_not_answered_again_while_its_gpu_has_a_fault(
     assert await node.prepare(claim) == [DRIVER, f"gpu.deckhouse.io/gpu={A}"]
 
 
-async def test_after_a_reboot_a_claim_waits_for_its_instance_and_its_spec(node):
+@pytest.mark.parametrize("reboot", [False, True])
+async def test_a_prepared_claim_waits_for_its_instance_and_its_spec(node, reboot):
     instances = serving(starts=[0])
     await node.offer(instances)
     claim = await node.run("gpu-aa-m0")
-    await node.restart(reboot=True)
+    shaken = instances._replace(healthy=False, shaken=True)
+    await (node.restart(reboot=True) if reboot else node.offer(shaken))
     answer = asyncio.ensure_future(node.prepare(claim))
-    await node.offer(instances._replace(healthy=False, shaken=True))
+    await node.offer(shaken)
     assert not answer.done()
     await node.offer(instances._replace(healthy=False, cordoned=True))
     assert answer.result() == [DRIVER, f"gpu.deckhouse.io/gpu={A}_m0_1g.10gb"]

@@ -7,9 +7,9 @@ import pytest
 from agent.engines.dra.engine import GRACE_SECONDS, MAY_BE_STARTING
 from agent.engines.dra.link import ClaimRefused
 from gpuplane.api.device import Fault
-from gpuplane.kube.errors import Unreachable
+from gpuplane.kube.errors import Unreachable, api_error
 from testbed.waiting import eventually
-from tests.agent.dra_rig import CORDONED, DRIVER, FAULTED, A, node, serving
+from tests.agent.dra_rig import CORDONED, DRIVER, FAULTED, A, B, node, serving
 from tests.support.claims import CLAIM
 
 __all__ = ["node"]
@@ -95,6 +95,21 @@ async def test_a_slice_is_taken_back_though_neither_an_answer_nor_the_watch_told
     assert await node.holders() == [MAY_BE_STARTING]
     await asyncio.sleep(3 * GRACE_SECONDS)
     assert (await node.slices(), await node.holders()) == ([], [])
+
+
+async def test_a_creation_that_stored_nothing_holds_no_gpu_while_later_ones_are_refused(node, monkeypatch):
+    send, errors = node.wire.send, [Unreachable("the connection was refused")]
+
+    async def refusing(request):
+        if request.verb == "create":
+            raise errors.pop() if errors else api_error(403, "Forbidden", "a policy says no")
+        return await send(request)
+
+    monkeypatch.setattr(node.wire, "send", refusing)
+    await node.offer(serving(), serving(B))
+    await node.offer(serving(B))
+    await asyncio.sleep(4 * GRACE_SECONDS)
+    assert await node.holders() == []
 
 
 async def test_a_fault_stops_the_next_claim_at_once(node):

@@ -174,9 +174,7 @@ class Claims:
         key, stock = grant.key, self._stock
         unit = stock.find(key)
         if unit is None or unit.serving.shaken:
-            raise _NotYet(
-                f"the node does not have {key.device} ready in that pool; if that lasts, {_MOVE_ON}"
-            )
+            raise _not_ready(key)
         serving = unit.serving
         if serving.pool_namespace not in ("", claim.namespace):
             raise ClaimRefused(f"the GPUPool {serving.pool_name} is another namespace's; use one of your own")
@@ -188,8 +186,14 @@ class Claims:
 
     def _require_fit(self, key: UnitKey) -> None:
         """Also of a claim that was answered before: a kubelet asks only when it is about to start the Pod."""
-        if self._stock.find(key) and not self._stock.fit(key):
-            raise ClaimRefused(f"{key.place.gpu_uuid} is out of order; {_MOVE_ON}")
+        if (unit := self._stock.find(key)) and not self._stock.fit(key):
+            if unit.serving.shaken:
+                raise _not_ready(key)
+            raise ClaimRefused(f"{unit.serving.gpu_uuid} is out of order; {_MOVE_ON}")
+
+
+def _not_ready(key: UnitKey) -> _NotYet:
+    return _NotYet(f"the node does not have {key.device} ready in that pool; if that lasts, {_MOVE_ON}")
 
 
 def _answer(entry: Entry) -> Iterator[PreparedDevice]:

@@ -64,8 +64,8 @@ class Publisher:
         self._informer: Informer[Slice] | None = None
         # The UIDs of the slices that we have deleted, until the watch says so.
         self._deleted: dict[str, None] = {}
-        # The pool of each slice that we may have created, until an answer or the watch tells.
-        self._unconfirmed: dict[str, str] = {}
+        # The pools in which a creation got no clear answer, until the server has been asked.
+        self._unconfirmed: dict[str, None] = {}
         self._writing = False
         self._rounds = asyncio.Event()
         self._task: asyncio.Task[object] | None = scope.spawn(self._run())
@@ -100,7 +100,7 @@ class Publisher:
             self._task.cancel()
 
     def _may_list(self, keys: Collection[UnitKey]) -> bool:
-        return any(key.pool in self._unconfirmed.values() for key in keys) or any(
+        return any(key.pool in self._unconfirmed for key in keys) or any(
             UnitKey(pool, device.name) in keys
             for pool, slices in self._stored().items()
             for one in slices.values()
@@ -167,7 +167,7 @@ class Publisher:
         """Raises the first failure, but only after each pool has had its turn."""
         inheriting = self._inherited_until - asyncio.get_running_loop().time() > 0.001
         failure = None
-        for pool in dict.fromkeys([*self._stored(), *self._wanted, *self._unconfirmed.values()]):
+        for pool in dict.fromkeys([*self._stored(), *self._wanted, *self._unconfirmed]):
             if pool in self._ever_wanted or not inheriting:
                 try:
                     await self._write(informer, pool)
@@ -177,9 +177,11 @@ class Publisher:
             raise failure
 
     async def _write(self, informer: Informer[Slice], pool: str) -> None:
+        if pool in self._unconfirmed:
+            for found in await self._client.list(SLICE, self._mine):
+                informer.remember(found)
+            del self._unconfirmed[pool]
         stored, chunks = self._stored().get(pool, {}), self._wanted.get(pool, [])
-        for name in stored:
-            self._unconfirmed.pop(name, None)
         offered = {device.name for chunk in chunks for device in chunk}
         surplus = any(
             device.name not in offered for one in stored.values() for device in one.spec.devices or ()
@@ -205,20 +207,15 @@ class Publisher:
                     await self._client.delete(SLICE, name, uid=one.metadata.uid)
                 if informer.get(name):
                     self._deleted[one.metadata.uid] = None
-        for name in [name for name, its in self._unconfirmed.items() if its == pool and name not in kept]:
-            with suppress(NotFound):
-                await self._client.delete(SLICE, name)
-            self._unconfirmed.pop(name, None)
 
     async def _create(self, name: str, spec: SliceSpec, metadata: Mapping[str, object]) -> Slice:
         try:
             written = await self._client.create(SLICE, SLICE.manifest(name, metadata=metadata, spec=spec))
         except ApiError as error:
             if error.code not in _REFUSALS:
-                self._has_listed, self._unconfirmed[name] = True, spec.pool.name
+                self._has_listed, self._unconfirmed[spec.pool.name] = True, None
             raise
         self._has_listed = True
-        self._unconfirmed.pop(name, None)
         return written
 
     async def _owner(self) -> dict[str, str]:
