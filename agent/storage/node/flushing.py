@@ -4,12 +4,13 @@ QCOW2 flushes after each write of a write-through export, and only one flush run
 """
 
 import logging
+from contextlib import suppress
 from pathlib import Path
 
 from agent.storage.export.outlet import in_sysfs
 from agent.storage.host import Host
 from agent.storage.qsd import chain
-from agent.storage.qsd.daemon import Daemon
+from agent.storage.qsd.daemon import Daemon, DaemonError
 from agent.storage.qsd.images import Image
 
 log = logging.getLogger(__name__)
@@ -33,3 +34,7 @@ async def follow_cache(host: Host, daemon: Daemon, head: Image) -> None:
         log.warning("layer %s is now on a disk with a volatile cache: flushing it from here on", head.name)
         # The daemon takes what it was asked to flush meanwhile for flushed.
         await host.run("sync", head.device)
+        # A reopened device forgets that it is direct, and would then never recover from a failed flush.
+        # This reminds it, unless the head is full.
+        with suppress(DaemonError):
+            await chain.flush(daemon)
