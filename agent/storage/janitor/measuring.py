@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 
 from agent.storage.host import Host
-from agent.storage.qsd.images import CLUSTER, Image, alone
+from agent.storage.qsd.images import CLUSTER, Image, alone, stacked
 
 
 async def virtual_size(host: Host, image: Image) -> int:
@@ -21,11 +21,7 @@ async def needless_to_copy(host: Host, layers: Sequence[Image], head: Image) -> 
 
 async def _without_data(host: Host, chain: Sequence[Image]) -> int:
     """The bytes of all clusters that these layers, given from the bottom up, have no data for."""
-    image: object = None
-    for layer in chain:
-        file = {"driver": "host_device", "filename": str(layer.device), "cache": {"direct": True}}
-        image = {"driver": "qcow2", "backing": image, "file": file}
     shape = ("-O", "qcow2", "-o", f"cluster_size={CLUSTER}")
-    name = f"json:{json.dumps(image)}"
+    name = stacked((layer.device for layer in chain), direct=True)
     report = json.loads(await host.run("qemu-img", "measure", "--output=json", *shape, name, timeout=3600))
     return int(report["fully-allocated"] - report["required"])

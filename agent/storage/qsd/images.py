@@ -1,6 +1,7 @@
 """The QCOW2 image on a logical volume: its shape, and the room that it needs."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -57,8 +58,15 @@ async def held_ranges(host: Host, device: Path) -> list[tuple[int, int]]:
 
 
 def alone(device: Path, *, direct: bool = False) -> str:
-    """How qemu-img names one layer with nothing beneath it, and nothing left to probe."""
-    file: dict[str, object] = {"driver": "host_device", "filename": str(device)}
-    if direct:
-        file["cache"] = {"direct": True}
-    return "json:" + json.dumps({"driver": "qcow2", "backing": None, "file": file})
+    return stacked([device], direct=direct)
+
+
+def stacked(devices: Iterable[Path], *, direct: bool) -> str:
+    """How qemu-img names these layers, from the bottom up, with nothing beneath and nothing left to probe."""
+    image: object = None
+    for device in devices:
+        file: dict[str, object] = {"driver": "host_device", "filename": str(device)}
+        if direct:
+            file["cache"] = {"direct": True}
+        image = {"driver": "qcow2", "backing": image, "file": file}
+    return "json:" + json.dumps(image)
