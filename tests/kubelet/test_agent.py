@@ -67,7 +67,12 @@ async def test_an_annotated_gpu_reaches_a_pod_before_and_after_a_restart(node):
     await node.restart_kubelet()
     await annotate_and_run(1)
     assert await node.containers(first) == containers
-    assert [d.status.state for d in await node.client.list(GPU_DEVICE)] == ["Assigned"] * 2 + ["Ready"] * 2
+
+    async def states():
+        return [device.status.state for device in await node.client.list(GPU_DEVICE)]
+
+    # The kubelet hears of a GPU first, so a Pod can run on it before its status says so.
+    await becomes(states, ["Assigned"] * 2 + ["Ready"] * 2)
 
 
 async def test_a_gpu_that_only_an_init_container_holds_moves_after_its_pod_across_restarts(node, monkeypatch):
