@@ -4,6 +4,7 @@ import asyncio
 import mmap
 import os
 from contextlib import AsyncExitStack, asynccontextmanager
+from ipaddress import IPv4Address
 
 from agent.storage.catalog.keeper import Keeper
 from agent.storage.csi.client import connect
@@ -21,6 +22,8 @@ from tests.storage.janitor.stepped import SteppedJanitor
 GROWTH = Growth(8 * MIB)
 SIZE = 16 * MIB
 PAGE = 4096
+# This process's own, so that no relay of another takes a port that one of ours has just left.
+ADDRESS = str(IPv4Address("127.64.0.0") + os.getpid())
 
 
 class Driver:
@@ -30,7 +33,7 @@ class Driver:
         self.rig, self.name, self.lun = rig, name, lun
         self.state, self.pods = rig.folder / name, rig.folder / f"{name} pods"
         self.pods.mkdir()
-        defaults = {"address": "127.0.0.1", "growth": GROWTH, "poll_seconds": 0.05}
+        defaults = {"address": ADDRESS, "growth": GROWTH, "poll_seconds": 0.05}
         self.options = NodeOptions(name, self.state, **defaults | options)
         self._running = AsyncExitStack()
 

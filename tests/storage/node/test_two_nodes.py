@@ -11,7 +11,7 @@ from agent.storage.qsd import daemon
 from testbed.storage.scratch import leftovers
 from testbed.waiting import eventually
 from tests.storage.csi.rig import MIB, SHARED_BLOCK, refusal
-from tests.storage.node.rig import PAGE, SIZE, Writer, read, write
+from tests.storage.node.rig import ADDRESS, PAGE, SIZE, Writer, read, write
 
 pytestmark = pytest.mark.storage
 
@@ -150,7 +150,7 @@ async def test_an_owner_that_finds_another_in_its_place_writes_no_more_and_fails
 
 
 async def test_an_owner_that_cannot_serve_a_second_node_goes_on_and_both_say_why(rig):
-    with socket.create_server(("127.0.0.1", 0)) as taken:
+    with socket.create_server((ADDRESS, 0)) as taken:
         port = taken.getsockname()[1]
         first = await rig.driver("node-a", ports=range(port, port + 1))
         second, volume = await rig.driver("node-b", patience_seconds=0), await rig.volume()
