@@ -1,12 +1,22 @@
-"""`full_disk CRIU FOLDER` saves a job to a small tmpfs. Run it in a mount namespace of its own."""
+"""`full_disk CRIU FOLDER` saves a job to a small tmpfs, in a mount namespace of its own."""
 
 import sys
+import tempfile
+from contextlib import suppress
 from pathlib import Path
 
-from testbed.node.syscalls import mount
+from testbed.node.syscalls import NEW_MOUNT, PRIVATE, RECURSIVE, detach, mount, unshare
+from testbed.storage.scratch import SCRATCH_PREFIX, mounts_under
 from tests.checkpoint.lab import SMALL, Lab
 
 REMOUNT = 0x20
+
+unshare(NEW_MOUNT)
+mount("", "/", flags=RECURSIVE | PRIVATE)
+# Our copy of another test's mount would keep its device open after its own unmount.
+for point in reversed(mounts_under(str(Path(tempfile.gettempdir()).resolve() / SCRATCH_PREFIX))):
+    with suppress(OSError):
+        detach(Path(point))
 
 criu, folder = map(Path, sys.argv[1:])
 disk = folder / "disk"

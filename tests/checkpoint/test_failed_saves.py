@@ -190,6 +190,6 @@ def test_a_job_whose_session_began_outside_its_pid_namespace_is_told_how_to_star
 
 def test_a_full_disk_stops_a_save_and_not_the_job(criu, tmp_path):
     """CRIU must share the job's mount namespace, so the whole of it runs in one of its own."""
-    command = ["unshare", "--mount", sys.executable, "-m", "tests.checkpoint.full_disk", criu, tmp_path]
+    command = [sys.executable, "-m", "tests.checkpoint.full_disk", criu, tmp_path]
     done = subprocess.run(command, cwd=HERE.parents[1], capture_output=True, text=True, timeout=300)
     assert (done.returncode, done.stderr) == (0, "")
