@@ -4,6 +4,7 @@ import tracemalloc
 from functools import partial
 from pathlib import Path
 
+import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -15,8 +16,9 @@ from agent.checkpoint.errors import CheckpointError
 MIB = 2**20
 
 
-def descriptors():
-    return len(list(Path("/proc/self/fd").iterdir()))
+def descriptors(folder):
+    """Not all of them: what earlier tests have left open may be closed at any time."""
+    return sum(Path(file.path).parent == folder for file in psutil.Process().open_files())
 
 
 def transfer(source, target, finished, size=None):
@@ -55,10 +57,10 @@ def test_a_copy_is_exact_and_its_checksum_is_that_of_every_piece(tmp_path_factor
 
 def test_memory_and_descriptors_do_not_grow_with_the_files(tmp_path):
     write(tmp_path / "source", 2**34, [2**34 - 99])
-    held, before = [], descriptors()
+    held = []
 
     def finished(_):
-        held.append(descriptors() - before)
+        held.append(descriptors(tmp_path))
 
     tracemalloc.start()
     try:
@@ -68,13 +70,13 @@ def test_memory_and_descriptors_do_not_grow_with_the_files(tmp_path):
         tracemalloc.stop()
     assert peak < MIB
     assert len(held) == 40
-    assert max(held) <= 2 * 16
-    assert descriptors() == before
+    assert 0 < max(held) <= 2 * 16
+    assert descriptors(tmp_path) == 0
 
 
 def test_the_first_failure_stops_the_crew_and_is_reported_at_once(tmp_path):
     write(tmp_path / "short", MIB, range(0, MIB, 4096))
-    told, before = threading.Event(), descriptors()
+    told = threading.Event()
 
     def endless():
         while True:
@@ -84,4 +86,4 @@ def test_the_first_failure_stops_the_crew_and_is_reported_at_once(tmp_path):
         assert told.wait(60)
         with pytest.raises(CheckpointError, match="could not copy short: it ends too soon"):
             crew.finish()
-    assert descriptors() == before
+    assert descriptors(tmp_path) == 0

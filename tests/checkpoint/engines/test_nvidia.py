@@ -5,6 +5,7 @@ The case marked `gpu` has never run.
 
 import json
 import os
+import select
 import signal
 from types import SimpleNamespace
 
@@ -138,10 +139,11 @@ def test_a_job_outlives_a_killed_save_and_its_checkpoint_a_restore_that_the_driv
     os.mkfifo(nvidia.driver / f"fail-Checkpoint-{pids[1]}")
     saving = nvidia.spawn(GPUPLANE, "checkpoint", "save", str(pids[0]), nvidia.saved, log="save.log")
     until(lambda: nvidia.calls().count("Checkpoint") == 2)
-    keeper = psutil.Process(saving.pid).children()
+    [keeper] = psutil.Process(saving.pid).children()
+    nvidia.callback(os.close, keeper_ended := os.pidfd_open(keeper.pid))
     saving.kill()
     assert nvidia.computes_rightly()
-    until(lambda: all(not each.is_running() or each.status() == psutil.STATUS_ZOMBIE for each in keeper))
+    assert select.select([keeper_ended], [], [], 120)[0]
     (nvidia.driver / f"fail-Checkpoint-{pids[1]}").unlink()
 
     assert nvidia.run("save", str(pids[0]), nvidia.saved).returncode == 0
