@@ -30,6 +30,7 @@ from gpuplane.kube.client import Client
 from gpuplane.kube.errors import ApiError, NotFound
 from gpuplane.kube.transport import Request
 from gpuplane.tasks import TaskScope
+from simulator.live.programs import ProgramFailed
 from testbed.node.images import BUSYBOX
 from testbed.node.node import NODE_NAME
 from testbed.waiting import eventually
@@ -296,6 +297,18 @@ class RealSide(Side):
 
     async def containers(self, pod):
         return [container["containerID"] for container in await self._running(pod)]
+
+    async def end_container(self, pod):
+        """Its first process gets a SIGTERM."""
+
+        async def inside(script):
+            # A new kubelet may not know the Pod yet, and the container's end may take the shell too.
+            with suppress(ProgramFailed):
+                command = "kubectl", "exec", pod, "--", "sh", "-c", script
+                return await asyncio.to_thread(self._real.plane.run, *command)
+
+        await eventually(lambda: inside("echo here"))
+        await inside("kill 1")
 
     async def _running(self, pod):
         status = await self.status(pod)

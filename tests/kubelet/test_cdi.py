@@ -87,7 +87,7 @@ class CdiNode(RealSide):
         return nodes, gpus, found["NVIDIA_VISIBLE_DEVICES"]
 
     async def restart_container(self, pod):
-        await self.kubectl("exec", pod, "--", "sh", "-c", "(sleep 0.2; kill 1) >/dev/null 2>&1 &")
+        await self.end_container(pod)
         await becomes(partial(self._restarts, pod), 1)
 
     def names(self):
@@ -168,6 +168,8 @@ async def test_the_agents_specs_follow_mig_and_outlast_the_agent_and_its_setting
     async with gpuplane_running(side):
         await side.assign(0, "cards", 1)
         await side.kubectl("annotate", "gpudevices", "--all", "cluster.gpu.deckhouse.io/assignment-")
+        # Or the next assignment could be taken as done on the strength of the last.
+        await side.shows("cluster.gpu.deckhouse.io/cards", capacity=0, allocatable=0)
         await becomes(lambda: asyncio.to_thread(os.listdir, side.folder), [])
         assert not (side.real.kubelet_dir / "device-plugins" / MARKER).exists()
 

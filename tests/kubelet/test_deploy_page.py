@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import sys
 from contextlib import asynccontextmanager
 from functools import partial
@@ -82,6 +83,12 @@ class Reader:
 
         await becomes(summary, [(name, f"{IMAGE}:{tag}", True, 0) for name in COMPONENTS], within=120)
 
+    async def has_probed_the_webhooks(self):
+        """A kubelet that starts takes them out of their Service until it has."""
+        command = 'kubectl get --raw "/api/v1/nodes/$NODE/proxy/metrics/probes" || true'
+        passed = r'container="webhook".*probe_type="Readiness",result="successful"'
+        return len(re.findall(passed, await self.shell.run(command))) == COMPONENTS.count("webhook")
+
     async def has_logged_no_error(self):
         for pod in await self.system_pods():
             # A kubelet that has just started has no log of a Pod that it has yet to take on.
@@ -97,6 +104,10 @@ class Reader:
 
     async def allocatable(self):
         return (await self.client.get(NODE, self.node.name)).status.allocatable.get("gpu.deckhouse.io/train")
+
+    async def taints(self):
+        node = await self.client.get(NODE, self.node.name)
+        return [(taint.key, taint.effect) for taint in node.spec.taints]
 
     async def capacity(self):
         return (await self.client.get(GPU_POOL, "train", "team-a")).status.capacity
@@ -160,8 +171,7 @@ async def install(reader):
     await reader.runs_only(OLD_TAG)
     await reader.follow("Make a pool, and give it a GPU")
     await becomes(reader.allocatable, "1")
-    node = await reader.client.get(NODE, reader.node.name)
-    assert [(taint.key, taint.effect) for taint in node.spec.taints] == [("nvidia.com/gpu", "NoSchedule")]
+    await becomes(reader.taints, [("nvidia.com/gpu", "NoSchedule")])
     await reader.shell.run(DOCTOR)
 
 
@@ -177,6 +187,8 @@ async def start_training_and_restart_the_kubelet(reader):
     await becomes(reader.capacity, Capacity(total=1, used=1, available=0))
 
     await asyncio.to_thread(reader.node.restart_kubelet)
+    await eventually(reader.has_probed_the_webhooks, every=0.5)
+    await reader.runs_only(OLD_TAG)
     await reader.shell.run(
         """GPU=$(kubectl get gpudevices --output jsonpath='{.items[1].metadata.name}')
         kubectl annotate gpudevice "$GPU" gpu.deckhouse.io/assignment=train"""
@@ -225,8 +237,8 @@ async def remove(reader):
     await reader.shell.run("kubectl delete pod training --namespace team-a")
     await reader.follow("Remove")
     await becomes(reader.system_pods, [])
-    assert await reader.allocatable() == "0"
-    assert not (await reader.client.get(NODE, reader.node.name)).spec.taints
+    await becomes(reader.allocatable, "0")
+    assert await reader.taints() == []
     assert [device.status.pool_ref for device in await reader.client.list(GPU_DEVICE)] == [None] * GPUS
     assert await reader.client.find(GPU_POOL, "train", "team-a")
     definitions = "kubectl get crd --output name"

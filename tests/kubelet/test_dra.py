@@ -223,7 +223,8 @@ async def test_pods_with_only_limits_get_their_gpus_through_restarts_a_move_and_
     assert await side.containers(card) == containers
     await side.client.delete(POD, card, NAMESPACE, now=True)
     await side.publishes(halves=2, shares=192)
-    assert f"{NAMESPACE}/{card}" not in side.recorded()
+    # The GPU is free before the record is on the disk.
+    await eventually(lambda: f"{NAMESPACE}/{card}" not in side.recorded())
 
     for slot in (2, 3):
         side.machine.raise_xid(side.machine.gpus[slot], 119)

@@ -116,7 +116,7 @@ class HamiNode(RealSide):
         async def restarts():
             return [container["restartCount"] for container in await self._running(pod)]
 
-        await self.inside(pod, "(sleep 0.2; kill 1) >/dev/null 2>&1 &")
+        await self.end_container(pod)
         await becomes(restarts, [1])
 
     async def folders(self):

@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from simulator.live.binaries import Unavailable
 from testbed.node.node import fetch_programs
 from testbed.node.product_image import CHECKOUT
 from testbed.node.sandbox import sandbox
+from testbed.storage.scratch import SCRATCH_PREFIX
 from testbed.waiting import eventually
 
 RUN_A_POD = """
@@ -37,10 +39,13 @@ FOLDERS += [f"/var/{name}" for name in ("lib/cni", "lib/containerd", "lib/kubele
 
 
 def machine_state():
+    # The storage tests of other workers mount and unmount their volumes meanwhile.
+    scratch = str(Path(tempfile.gettempdir()).resolve() / SCRATCH_PREFIX)
+    mounts = Path("/proc/self/mountinfo").read_text().splitlines()
     return {
         "sysctls": {path: path.read_text() for name in SYSCTLS for path in Path("/proc/sys").glob(name)},
         "folders": [folder for folder in FOLDERS if Path(folder).exists()],
-        "mounts": Path("/proc/self/mountinfo").read_text(),
+        "mounts": [mount for mount in mounts if not mount.split()[4].startswith(scratch)],
         "interfaces": psutil.net_if_addrs(),
         "hostname": socket.gethostname(),
     }
