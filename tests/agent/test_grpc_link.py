@@ -63,7 +63,10 @@ async def both_sides(root):
 
 
 @pytest.fixture
-def node(kubelet_dir, caplog):
+def node(kubelet_dir, caplog, monkeypatch):
+    # These wait for what does come, and their two seconds are little on a busy machine.
+    monkeypatch.setattr("agent.engines.device_plugin.FAREWELL_SECONDS", 5)
+    monkeypatch.setattr("agent.engines.holders.REWRITE_SECONDS", 60)
     yield Opener(lambda: both_sides(kubelet_dir))
     assert [r.getMessage() for r in caplog.get_records("call") if r.levelno >= logging.ERROR] == []
 
@@ -106,8 +109,8 @@ async def test_the_empty_list_arrives_before_the_socket_goes(node):
         await node.engine.offer([serving(slices=64)])
         await node.allocatable(64)
         await node.engine.offer([])
-        await eventually(lambda: not node.devices.serving())
-        assert (node.devices.devices[RESOURCE], node.sockets()) == ({}, [])
+        await eventually(lambda: not node.devices.serving() and not node.sockets())
+        assert node.devices.devices[RESOURCE] == {}
 
 
 async def test_a_stop_withdraws_nothing_and_leaves_no_socket(node):
@@ -213,7 +216,7 @@ async def test_a_client_that_sends_the_sockets_path_as_authority_is_served(node)
 
 
 async def test_a_silent_kubelet_gets_localhost_as_authority_and_a_deadline(kubelet_dir, monkeypatch):
-    monkeypatch.setattr(calls, "LIST_SECONDS", 1)
+    monkeypatch.setattr(calls, "LIST_SECONDS", 4)
     directory, heard = KubeletDirectory(kubelet_dir), bytearray()
     empty_settings_frame = bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
 
@@ -225,7 +228,7 @@ async def test_a_silent_kubelet_gets_localhost_as_authority_and_a_deadline(kubel
 
     directory.pod_resources.parent.mkdir()
     async with await asyncio.start_unix_server(listen, directory.pod_resources):
-        with pytest.raises(TimeoutError, match="no answer in 1 s"):
+        with pytest.raises(TimeoutError, match="no answer in 4 s"):
             await calls.list_pods(directory)
     assert b":authority\x09localhost" in heard and b"/v1.PodResourcesLister/List" in heard
 

@@ -36,7 +36,8 @@ def node():
     nvml = Hanging(machine)
     hardware = NvmlHardware(nvml, machine)
     hardware.survey()
-    yield machine, nvml, hardware, BoundedHardware(hardware, call_seconds=1)
+    # A call that does not hang must meet this limit too, on a busy machine.
+    yield machine, nvml, hardware, BoundedHardware(hardware, call_seconds=4)
     nvml.cured.set()
     hardware.close()
 

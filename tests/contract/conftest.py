@@ -108,7 +108,11 @@ class RealApi(Api):
                 "url": f"https://127.0.0.1:{self.plane.webhook_port}{webhook['clientConfig']['service']['path']}",
                 "caBundle": b64encode(self.plane.authority.cert_pem.bytes()).decode(),
             }
-        await create_all(self.client, items)
+        # The probe's binding goes last, as a load may come between any two of them.
+        probed = "ValidatingAdmissionPolicyBinding", "gpuplane-enabled-namespaces"
+        await create_all(
+            self.client, sorted(items, key=lambda i: (i["kind"], i["metadata"]["name"]) == probed)
+        )
         self.plane.admission_installed = items
         # Policies are loaded once a second, all together, and after webhooks.
         await eventually(self._policies_in_force)

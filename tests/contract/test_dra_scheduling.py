@@ -178,7 +178,10 @@ async def test_only_the_newest_generation_of_a_pool_counts_even_if_it_is_incompl
 async def test_a_node_that_shows_none_of_the_resource_is_not_served_by_dra(site):
     await site.show_on_node("0")
     await site.publish("a", ["a"])
-    pod = await site.submit(1)
+    # The scheduler's view of the Node may lag. One that has this label has the 0 too.
+    later = {"later": "true"}
+    await site.client.patch(NODE, site.name, {"metadata": {"labels": later}})
+    pod = await site.submit(1, nodeSelector=later)
     assert await site.waits(pod)
     await site.show_on_node(None)
     assert await site.devices_of(pod) == ["a"]

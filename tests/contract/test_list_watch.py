@@ -126,17 +126,20 @@ async def test_entering_and_leaving_a_selector_are_addition_and_deletion(api):
 async def test_a_bookmark_carries_a_quiet_watch_past_other_changes(api):
     start = (await add(api, "a")).metadata.resource_version
     await label(api, "a", x="1")
-    events = []
-    # The real server sends one two seconds before the end, and then ends the stream by itself.
-    async for batch in api.client.watch(
-        GPU_POOL, Scope(api.name, fields="metadata.name=a"), after=start, seconds=6
-    ):
-        if not events:
-            unseen = await add(api, "b")
-        events += batch
-    assert [type for type, _ in events] == ["MODIFIED"] + ["BOOKMARK"] * max(1, len(events) - 1)
-    bookmark = msgspec.json.decode(events[-1][1], type=Object).metadata.resource_version
-    assert int(bookmark) >= int(unseen.metadata.resource_version)
+    only_a, events, version, unseen = Scope(api.name, fields="metadata.name=a"), [], start, None
+
+    async def carried_past():
+        """The real server sends one about two seconds before a stream's end, unless it is too busy."""
+        nonlocal version, unseen
+        async for batch in api.client.watch(GPU_POOL, only_a, after=version, seconds=6):
+            unseen = unseen or await add(api, "b")
+            for type, raw in batch:
+                events.append(type)
+                version = msgspec.json.decode(raw, type=Object).metadata.resource_version
+        return unseen and int(version) >= int(unseen.metadata.resource_version)
+
+    await eventually(carried_past)
+    assert events == ["MODIFIED"] + ["BOOKMARK"] * max(1, len(events) - 1)
 
 
 async def test_a_watch_from_forgotten_history_is_gone(api):

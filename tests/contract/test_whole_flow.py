@@ -36,9 +36,9 @@ async def test_a_pod_runs_on_a_mig_instance_of_an_annotated_gpu(guarded):
         return eventually(holds)
 
     async with TaskScope() as scope:
-        scope.spawn(
-            run_controller(client=client, settings=ControllerSettings(), identity="a", namespace=name)
-        )
+        # The release at the end is given up after 2/15 of the term.
+        settings = ControllerSettings(lease_seconds=150)
+        scope.spawn(run_controller(client=client, settings=settings, identity="a", namespace=name))
         scope.spawn(Scheduler(client).run())
         kubelet = Kubelet(machine, client=client, scope=scope, labels={}, rng=random.Random(1))
         await kubelet.register()
@@ -54,12 +54,12 @@ async def test_a_pod_runs_on_a_mig_instance_of_an_annotated_gpu(guarded):
         await shows(POD, "job", name, lambda p: p.status.phase == "Running")
         await shows(GPU_POOL, name, name, lambda p: p.status.capacity == Capacity(6, 1, 5))
         assert [process.owner for process in machine.gpus[0].all_processes()] == [f"{name}/job"]
-        assert [taint.key for taint in (await client.get(NODE, name)).spec.taints] == ["nvidia.com/gpu"]
+        await shows(NODE, name, "", lambda n: [taint.key for taint in n.spec.taints] == ["nvidia.com/gpu"])
 
         await client.delete(POD, "job", name)
         await client.patch(GPU_DEVICE, device, {"metadata": {"annotations": {names.ASSIGNMENT: None}}})
         await shows(GPU_POOL, name, name, lambda p: p.status.capacity == Capacity(0, 0, 0))
         await shows(GPU_NODE_STATE, name, "", lambda s: not s.status.report.original_mig_modes)
         assert not machine.gpus[0].mig_enabled
-        assert not (await client.get(NODE, name)).spec.taints
+        await shows(NODE, name, "", lambda n: not n.spec.taints)
     assert (await client.get(LEASE, names.LEASE_NAME, name)).spec.holder_identity == ""

@@ -142,7 +142,9 @@ async def test_each_role_allows_what_is_documented_and_no_more(client, installat
         spec = {"user": user, "resourceAttributes": asked | {"namespace": "".join(namespace)}}
         return (await client.create(REVIEW, REVIEW.manifest("", spec=spec)))["status"]["allowed"]
 
+    # The authorizer hears of roles and of each kind of binding apart. These are the last of each.
     await eventually(lambda: may("editor", "list gpupools team-a"))
+    await eventually(lambda: may("operator", "patch gpudevices"))
     users = "editor", "tenant", "operator"
     expected = {
         "list gpupools team-a": users,
@@ -164,7 +166,7 @@ async def test_each_role_allows_what_is_documented_and_no_more(client, installat
         assert tuple([user for user in users if await may(user, action)]) == allowed, action
 
 
-def test_the_sidecars_may_do_their_work_and_no_more(installation, helm):
+async def test_the_sidecars_may_do_their_work_and_no_more(installation, helm):
     plane, account = installation.plane, "gpuplane-csi-controller"
     objects = helm.objects(STORAGE, "default")
     rbac = yaml.safe_dump_all(o for (kind, name), o in objects.items() if name == account and "Role" in kind)
@@ -190,9 +192,15 @@ def test_the_sidecars_may_do_their_work_and_no_more(installation, helm):
         )
 
     reviews = yaml.safe_dump_all(review(*action) for action in expected)
-    verdicts = plane.run("kubectl", "create", "-f-", "--output=jsonpath={.status.allowed} ", stdin=reviews)
+
+    def once_in_force():
+        said = plane.run("kubectl", "create", "-f-", "--output=jsonpath={.status.allowed} ", stdin=reviews)
+        verdicts = dict(zip(expected, map(json.loads, said.split()), strict=True))
+        return all(verdicts[action] for action in expected if expected[action]) and verdicts
+
+    verdicts = await eventually(once_in_force)
     plane.run("kubectl", "delete", "-f-", stdin=rbac)
-    assert dict(zip(expected, map(json.loads, verdicts.split()), strict=True)) == expected
+    assert verdicts == expected
 
 
 def test_the_server_takes_the_storage_pages_claims(installation):
@@ -301,7 +309,7 @@ async def test_uninstall_asks_on_a_terminal_and_prints_a_script_that_undoes_it(c
     assert planned.returncode == 0 and list(json.loads(planned.stdout)["undo"]) == [name]
     assert await held() == before
 
-    stuck = uninstall(plane, "--timeout", "3s")
+    stuck = uninstall(plane, "--timeout", "8s")
     assert stuck.returncode == 1 and "node n1" in stuck.stderr and "no agent Pod" in stuck.stderr
     restored = {"status": {"report": {"originalMigModes": []}}}
     await client.patch(GPU_NODE_STATE, "n1", restored, subresource="status")

@@ -20,7 +20,7 @@ from testbed.waiting import eventually
 from tests.contract import test_admission as contract
 from tests.contract.test_admission import WHOLE_POD, denial, requesting
 from tests.e2e.observing import metric
-from tests.e2e.visit import SECRET
+from tests.e2e.visit import SECRET, SERVICE_ACCOUNT
 from tests.support import manifests
 from tests.support.cluster import condition
 from tests.support.manifests import pod, pool
@@ -58,7 +58,14 @@ async def own_pods(visit, component):
 async def test_one_applied_file_leads_to_a_running_pod(visit):
     name = f"{visit.name}-applied"
     ref = PoolRef(name, name)
-    objects = manifests.namespace(name), pool(name, name), pod("job", name, {ref.claim.resource_name: "2"})
+    # Its own account: the API server waits only a second or two for a new namespace's default one.
+    account = {"serviceAccountName": "job"}
+    objects = (
+        manifests.namespace(name),
+        SERVICE_ACCOUNT.manifest("job", namespace=name),
+        pool(name, name),
+        pod("job", name, {ref.claim.resource_name: "2"}, **account),
+    )
     machine = await visit.add_node()
     visit.plane.run("kubectl", "apply", "-f-", stdin="\n---\n".join(map(json.dumps, objects)))
 
@@ -70,7 +77,8 @@ async def test_one_applied_file_leads_to_a_running_pod(visit):
 
     # The total is a rule, and what is in use is not.
     def ask(units):
-        return visit.client.create(POD, pod("more", name, {ref.claim.resource_name: units}), dry_run=True)
+        more = pod("more", name, {ref.claim.resource_name: units}, **account)
+        return visit.client.create(POD, more, dry_run=True)
 
     await ask("2")
     assert "has 2 in all; request at most 2" in await eventually(lambda: refused(ask("3")))

@@ -132,7 +132,10 @@ async def test_admission_used_and_quotas_follow_what_the_scheduler_allocates(vis
     await client.create(QUOTA, quota)
     await visit.shows(QUOTA, "gpus", lambda quota: quota["status"].get("used"), name)
 
-    claim = await claim_of(visit, await placed(visit, pod(visit, "most", 29, init=3)))
+    # Admission refuses every Pod until its own cache has the quota's status.
+    most = pod(visit, "most", 29, init=3)
+    await eventually(lambda: admitted(client.create(POD, most, dry_run=True)))
+    claim = await claim_of(visit, await placed(visit, most))
     assert len(claim["status"]["allocation"]["devices"]["results"]) == 32
     await visit.capacity(ref, TOTAL, used=32)
     # The quota on the resource has counted 29, and the one on the class 32.

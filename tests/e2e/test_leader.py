@@ -26,8 +26,10 @@ from tests.e2e.observing import (
 
 pytestmark = pytest.mark.real
 
-# Long enough to be renewed on busy cores.
-SHORT_LEASE = "--lease-seconds", "6"
+# Long enough to be renewed on busy cores: it outlasts a stall of nearly 5 s.
+SHORT_LEASE = "--lease-seconds", "9"
+# A release is given up after 2/15 of the term.
+LONG_LEASE = "--lease-seconds", "45"
 
 
 def identity(pod):
@@ -55,7 +57,7 @@ async def lease_version(visit):
 
 async def test_a_standby_is_ready_and_holds_no_cache_and_a_stopped_leader_releases_the_lease(visit):
     proxy = await visit.proxy()
-    replica = await ready(visit.start_controller(server=proxy.url))
+    replica = await ready(visit.start_controller(*LONG_LEASE, server=proxy.url))
     ours = {sample.name for sample in await samples(replica) if sample.name.startswith("gpuplane_")}
     assert ours == {"gpuplane_leader", "gpuplane_api_requests_total"}
     assert await metric(replica, "gpuplane_leader") == 0
@@ -78,7 +80,7 @@ async def test_a_stop_while_the_claim_is_on_its_way_leaves_the_lease_free(visit)
             call.silent, proxy.intercept = True, None
 
     proxy.intercept = lose_the_answer
-    replica = await ready(visit.start_controller(server=proxy.url))
+    replica = await ready(visit.start_controller(*LONG_LEASE, server=proxy.url))
     assert await stop(visit.controller) == 0
     await eventually(lambda: any(call.silent and call.status == 200 for call in proxy.calls))
     assert (await visit.lease()).holder_identity == identity(replica)
@@ -95,7 +97,7 @@ async def test_work_that_raises_ends_the_process_and_releases_the_lease(visit):
         return None
 
     proxy.intercept = garble
-    replica = await ready(visit.start_controller(server=proxy.url))
+    replica = await ready(visit.start_controller(*LONG_LEASE, server=proxy.url))
     assert await stop(visit.controller) == 0
     assert await exit_status(replica) == 1
     assert "no number" in tracebacks(replica)[0]
@@ -128,7 +130,7 @@ async def test_the_standby_takes_over_and_no_gpu_changes(visit, fate):
     else:
         proxy.intercept = lambda _: forever()
         assert await exit_status(leader) == 1
-        assert logged(leader, "no longer the leader: the Lease could not be renewed for 4 s")
+        assert logged(leader, "no longer the leader: the Lease could not be renewed for 6 s")
         assert tracebacks(leader) == []
     await ready(visit.controller)
     assert "" not in await holders_since(visit, version)

@@ -133,7 +133,9 @@ async def test_a_gpu_that_stays_broken_fails_its_recheck(visit):
 async def test_a_viewer_looks_and_a_tenant_sees_their_own_pools(visit):
     name = visit.name
     await visit.add_node()
-    await visit.assign(await visit.add_pool(name, name, slices=2), 0)
+    ref = await visit.add_pool(name, name, slices=2)
+    await visit.assign(ref, 0)
+    await visit.capacity(ref, total=2)
     await visit.add_pool(f"{name}-shared")
     viewer, tenant = Person(visit, "viewer"), Person(visit, "tenant", everywhere=False)
 

@@ -73,8 +73,9 @@ class Replica:
         return leaf.cert_chain_pems[0].bytes(), leaf.private_key_pem.bytes()
 
     def write(self, certificate, key):
-        (self.folder / "tls.crt").write_bytes(certificate)
+        # The key first, or on the way between two bad pairs the new certificate could meet its own key.
         (self.folder / "tls.key").write_bytes(key)
+        (self.folder / "tls.crt").write_bytes(certificate)
 
     def connect(self):
         tls = ssl.create_default_context(cadata=self.authority.cert_pem.bytes().decode())

@@ -42,6 +42,8 @@ async def test_ctrl_c_leaves_no_process(tmp_path):
     try:
         parent = psutil.Process(program.process.pid)
         children = await eventually(lambda: len(found := parent.children()) == 2 and found)
+        # A child shows before the call that starts it has returned. With a socket each, the load is on.
+        await eventually(lambda: all(child.net_connections() for child in children))
         program.process.send_signal(signal.SIGINT)
         await eventually(lambda: program.process.poll() is not None)
         assert program.process.returncode == 130 and not any(child.is_running() for child in children)
