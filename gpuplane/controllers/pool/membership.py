@@ -113,9 +113,10 @@ class Membership:
         self, device: Device, problem: Problem, report: Report, foreign: Problem | None
     ) -> None:
         device = await self._context.patch_device(device, annotations={names.ASSIGNMENT: None})
+        # Before the status, whose write may fail: a retry no longer sees that there was an annotation.
+        await self._context.events.warn(GPU_DEVICE, device.metadata, problem.reason, problem.message)
         if (status := self._status(Placement(device), {}, report, foreign)) != device.status:
             await self._record(device, status)
-        await self._context.events.warn(GPU_DEVICE, device.metadata, problem.reason, problem.message)
 
     def _status(
         self, placement: Placement, offers: dict[str, Offer | None], report: Report, foreign: Problem | None

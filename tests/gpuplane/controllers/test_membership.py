@@ -6,7 +6,8 @@ from gpuplane.admission.manifests import WEBHOOK_SERVICE
 from gpuplane.api import names
 from gpuplane.api.core import INSTALL_KINDS
 from gpuplane.api.pool import CLUSTER_GPU_POOL, GPU_POOL, PoolRef
-from gpuplane.kube.errors import ApiError
+from gpuplane.controllers.context import Context
+from gpuplane.kube.errors import ApiError, Conflict
 from tests.support.cluster import condition, message
 from tests.support.manifests import pool
 
@@ -104,6 +105,21 @@ async def test_the_same_name_in_another_namespace_does_not_get_them(cluster):
     assert cluster.events() == [(cluster.device_name(0), "StaleAssignment", 1)]
     await cluster.assign("p", 0)
     assert cluster.capacity("p") == (1, 0, 1)
+
+
+async def test_a_stale_assignment_gets_its_event_though_the_status_meets_a_conflict(cluster, monkeypatch):
+    await cluster.serve(0, namespace="team-a")
+    await cluster.delete_pool("p")
+    write, conflicts = Context.write_device_status, [Conflict(409, "Conflict", "it has changed")]
+
+    async def write_but_once(context, device, status, **options):
+        if conflicts and not device.metadata.annotations:
+            raise conflicts.pop()
+        await write(context, device, status, **options)
+
+    monkeypatch.setattr(Context, "write_device_status", write_but_once)
+    await cluster.add_pool("p", "team-b")
+    assert (conflicts, cluster.events()) == ([], [(cluster.device_name(0), "StaleAssignment", 1)])
 
 
 async def test_of_colliding_names_the_older_wins_unless_the_other_holds_gpus(cluster):
