@@ -12,6 +12,8 @@ from pathlib import Path
 
 import psutil
 
+from agent.storage.export.loop import stays
+
 SCRATCH_PREFIX = "lun-"
 _PATIENCE = 20
 
@@ -39,7 +41,8 @@ def clear(folder: Path) -> None:
                 process.resume()
         # Before the unmounts, after which a device on a FUSE export no longer shows that it is ours.
         for device in _loops(folder):
-            _attempt("losetup", "--detach", device)
+            if stays(Path(device)) and device in _loops(folder):
+                _attempt("losetup", "--detach", device)
         for mount in reversed(mounts_under(f"{folder}/")):
             _attempt("umount", "--lazy", "--no-canonicalize", mount)
         for process in processes:

@@ -20,6 +20,14 @@ def on(backing: Path) -> Path | None:
     return None
 
 
+def stays(device: Path) -> bool:
+    """One that is marked to go at its last close may do so at any moment, and another take its number."""
+    try:
+        return Path("/sys/block", device.name, "loop/autoclear").read_text().strip() == "0"
+    except OSError:
+        return False
+
+
 async def attach(host: Host, backing: Path, *options: str) -> Path:
     return on(backing) or Path((await host.run("losetup", "--find", "--show", *options, backing)).strip())
 
@@ -31,8 +39,9 @@ async def follow_size(host: Host, device: Path) -> None:
 async def detach(host: Host, backing: Path) -> None:
     if (device := on(backing)) is None:
         return
-    # This only marks one that is open, to go at its last close.
-    await host.run("losetup", "--detach", device, ok=(0, 1))
+    if stays(device) and on(backing) == device:
+        # This only marks one that is open, to go at its last close.
+        await host.run("losetup", "--detach", device, ok=(0, 1))
     for _ in range(_CLOSE_TRIES):
         if on(backing) is None:
             return
