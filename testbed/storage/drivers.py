@@ -65,7 +65,9 @@ class Driver:
                     while process.is_running():  # noqa: ASYNC110 - it is not our child
                         await asyncio.sleep(0.03)
                 finally:
-                    process.kill()
+                    # Or the error would take the place of a cancellation, and be suppressed.
+                    with suppress(psutil.NoSuchProcess):
+                        process.kill()
             if not self.fuse.replace():
                 raise RuntimeError(f"{self.name} has ended:\n{self.log.read_text()[-3000:]}")
 
