@@ -18,11 +18,15 @@ _handed_out: set[int] = set()
 
 
 def free_port() -> int:
-    """Never the same twice, as a program may be slow to take the one that it was given."""
+    """Never the same twice, as a program may be slow to take the one that it was given.
+
+    It is left in TIME_WAIT, so that no other process is given it. To listen on it takes SO_REUSEADDR.
+    """
     while True:
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
+        with socket.create_server(("127.0.0.1", 0)) as probe:
             port: int = probe.getsockname()[1]
+            with socket.create_connection(probe.getsockname()):
+                probe.accept()[0].close()
         if port not in _handed_out:
             _handed_out.add(port)
             return port
