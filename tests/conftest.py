@@ -7,6 +7,7 @@ import asyncio
 import inspect
 import logging
 import os
+import signal
 from contextlib import AsyncExitStack
 from pathlib import Path
 
@@ -26,6 +27,12 @@ settings.load_profile("seeded")
 VIRTUAL_LIMIT = 6 * 3600
 REAL_LIMITS = {"guest": 900, "kubelet": 600, "storage": 300, "real": 300, "sockets": 180}
 GUESTS = Path(__file__).resolve().parent / "guests"
+
+
+def pytest_configure():
+    # A script's `make test &` ignores Ctrl-C, and so would each program that a test interrupts.
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        signal.signal(signal.SIGINT, lambda *_: None)
 
 
 def asks_for_guests(config):
