@@ -83,5 +83,7 @@ async def test_a_stale_annotation_is_cleared_with_an_event_that_counts_its_repea
             return await counts() == expected
 
         await eventually(recorded)
+        # Until then a new annotation is as stale as the old one.
+        await visit.shows(GPU_DEVICE, visit.device(0), lambda d: d.status.last_pool_ref is None)
         device = await visit.client.get(GPU_DEVICE, visit.device(0))
         assert names.ASSIGNMENT not in device.metadata.annotations and device.status.pool_ref is None
