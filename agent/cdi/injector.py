@@ -45,7 +45,8 @@ class CdiInjector:
         if self._work is None or self._work.done():
             work = self._work = on_own_thread(lambda: self._write(wanted, driver_version))
             with suppress(TimeoutError):
-                self._problems = await asyncio.wait_for(asyncio.wrap_future(work), PREPARE_SECONDS)
+                async with asyncio.timeout(PREPARE_SECONDS):
+                    self._problems = await asyncio.wrap_future(work)
                 return self._problems
         stuck = f"writing CDI specs in {self._folder.path} hangs; check the node's file systems"
         self._problems = {uuid: Problem(CDI_UNAVAILABLE, stuck) for uuid, parts in wanted.items() if parts}

@@ -44,7 +44,8 @@ async def greet(socket: Path) -> None:
     knock(socket)
     async with grpc.aio.insecure_channel(address(socket), CHANNEL_OPTIONS) as channel:
         try:
-            await asyncio.wait_for(channel.channel_ready(), LIST_SECONDS)
+            async with asyncio.timeout(LIST_SECONDS):
+                await channel.channel_ready()
         except TimeoutError:
             raise TimeoutError(f"{socket}: no gRPC server answered in {LIST_SECONDS:g} s") from None
 

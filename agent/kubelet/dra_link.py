@@ -91,7 +91,8 @@ class GrpcDraLink:
         async def await_verdict() -> None:
             while not endpoint.accepted.is_set():
                 try:
-                    await asyncio.wait_for(endpoint.accepted.wait(), PATIENCE_SECONDS)
+                    async with asyncio.timeout(PATIENCE_SECONDS):
+                        await endpoint.accepted.wait()
                 except TimeoutError:
                     ignored = f"it has not asked about the socket in {directory.registry}"
                     plugin.set_registered(False, endpoint.refusal or ignored)

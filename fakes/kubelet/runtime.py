@@ -120,7 +120,8 @@ class RunningPod:
         restarted, uid = asyncio.Event(), self._pod.metadata.uid
         self._devices.readmissions[uid] = restarted.set
         try:
-            await asyncio.wait_for(restarted.wait(), seconds)
+            async with asyncio.timeout(seconds):
+                await restarted.wait()
         except TimeoutError:
             return
         finally:

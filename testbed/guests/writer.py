@@ -43,7 +43,8 @@ class Writer:
             yield
             stop.touch()
             with suppress(*([GuestDown] if doomed else [])):
-                await asyncio.wait_for(self._running, _PATIENCE)
+                async with asyncio.timeout(_PATIENCE):
+                    await self._running
         finally:
             self._running.cancel()
             await asyncio.wait([self._running])

@@ -56,7 +56,8 @@ class HamiFolder:
         if self._work is None or self._work.done():
             work = self._work = on_own_thread(self._prepare)
             with suppress(TimeoutError):
-                return await asyncio.wait_for(asyncio.wrap_future(work), PREPARE_SECONDS)
+                async with asyncio.timeout(PREPARE_SECONDS):
+                    return await asyncio.wrap_future(work)
         raise Obstacle(
             FILES_UNAVAILABLE, f"copying {self.library} to {self.root} hangs; check the node's file systems"
         )

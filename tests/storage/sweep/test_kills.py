@@ -25,8 +25,12 @@ def launcher(programs):
 
 @pytest.mark.parametrize("name", STORIES)
 def test_after_a_kill_a_retry_finishes_nothing_leaks_and_flushed_data_is_intact(name, launcher, host):
+    async def play_in_time(choose):
+        async with asyncio.timeout(STORY_SECONDS):
+            return await play(STORIES[name], choose, launcher, host)
+
     def tell(choose):
-        return asyncio.run(asyncio.wait_for(play(STORIES[name], choose, launcher, host), STORY_SECONDS))
+        return asyncio.run(play_in_time(choose))
 
     if not WHOLE:
         # Operations have from 2 to 60 points, and a driver that has fewer than its number is not killed.
