@@ -15,6 +15,7 @@ from gpuplane.kube.client import Client, Scope
 from gpuplane.kube.errors import ApiError
 from gpuplane.kube.http import HttpTransport
 from gpuplane.kube.informer import Informer
+from gpuplane.tasks import TaskScope
 from simulator.live.control_plane import write_private
 from testbed.waiting import eventually
 from tests.e2e.observing import metric, reaches, ready
@@ -37,7 +38,9 @@ async def test_a_silent_watch_is_opened_again_and_misses_nothing(visit):
 
     proxy.intercept = silence
     pools = Informer(Client(transport, clock=Clock()), GPU_POOL, Scope(visit.name))
-    visit.scope.spawn(pools.run())
+    # A scope of its own, which ends before the transport closes.
+    scope = await visit.stack.enter_async_context(TaskScope())
+    scope.spawn(pools.run())
     await pools.wait_synced()
     await visit.add_pool(visit.name, visit.name)
     await eventually(lambda: any(b"ADDED" in call.answer for call in proxy.watches("gpupools")))
