@@ -10,6 +10,7 @@ from fakes.scheduler import Scheduler
 from gpuplane.api.core import NODE, POD
 from gpuplane.kube.client import Scope
 from gpuplane.tasks import TaskScope
+from testbed.scheduler_guard import keep_reserved_claims
 from testbed.waiting import eventually
 from tests.support import manifests
 from tests.support.dra import CLAIM, CLASS, SLICE, device, device_class, resource_slice
@@ -87,6 +88,7 @@ class Site:
 @pytest.fixture(scope="module")
 def real_scheduler(plane):
     """For this module alone: others bind their Pods themselves."""
+    keep_reserved_claims(plane)
     plane.start_scheduler(["batch"])
     yield
     plane.programs.pop("kube-scheduler").kill()

@@ -9,6 +9,7 @@ import trustme
 from simulator.live.binaries import Unavailable
 from simulator.live.control_plane import control_plane
 from simulator.live.installation import Installation
+from testbed.scheduler_guard import keep_reserved_claims
 
 pytest.register_assert_rewrite("tests.e2e.observing", "tests.e2e.visit")
 
@@ -50,6 +51,7 @@ def site(tmp_path_factory, client_authority):
         except Unavailable as error:
             pytest.skip(str(error))
         installation = Installation(plane, values=VALUES, namespace=NAMESPACE)
+        keep_reserved_claims(plane)
         plane.start_scheduler(profiles=[BATCH_SCHEDULER])
         plane.start_controller_manager()
         controller, webhook = installation.start_controller(), installation.start_webhook()

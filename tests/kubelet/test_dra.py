@@ -27,6 +27,7 @@ from gpuplane.kube.client import Client
 from simulator.live.binaries import Unavailable
 from simulator.live.installation import Installation
 from testbed.node.node import real_node
+from testbed.scheduler_guard import keep_reserved_claims
 from testbed.waiting import eventually
 from tests.kubelet.sides import NAMESPACE, RAW_NODE, becomes
 from tests.kubelet.test_cdi import CONTROL, CdiNode, nulls
@@ -46,6 +47,8 @@ def module_node():
             node = stack.enter_context(real_node(["--kubelet-preferred-address-types=InternalIP"]))
         except Unavailable as error:
             pytest.skip(str(error))
+        with node.sandbox.network():
+            keep_reserved_claims(node.plane)
         yield node
 
 
