@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -300,7 +301,9 @@ def test_a_scenario_that_the_cluster_cannot_take_changes_nothing(lab, write, poo
 
 async def test_a_closed_terminal_still_removes_the_fleet(lab, write):
     before, (terminal, device) = lab.inventory(), os.openpty()
-    with started(*lab.visit(write(LINGERING)), stdout=device, stderr=device) as guest:
+    # A suite run under nohup would pass on its ignored SIGHUP, and the command would rightly stay.
+    heed = partial(signal.signal, signal.SIGHUP, signal.SIG_DFL)
+    with started(*lab.visit(write(LINGERING)), stdout=device, stderr=device, preexec_fn=heed) as guest:
         os.close(device)
         asyncio.get_running_loop().add_reader(terminal, os.read, terminal, 1 << 16)
         await lab.guests_run()
